@@ -1,0 +1,89 @@
+"""Estimates of the noise level σ, which SURE needs. Each takes the noise to be independent, of one size."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import ndtri
+
+from torchsure._arrays import Array, as_array, as_matrix, as_vector, pool_rows
+
+__all__ = ["from_differences", "from_replicates", "from_residuals", "from_wavelet"]
+
+# Daubechies' four-tap high-pass filter. It has unit norm and cancels straight lines.
+_HIGH_PASS = np.array([1 - 3**0.5, 3**0.5 - 3, 3 + 3**0.5, -1 - 3**0.5]) / 32**0.5
+
+
+def from_residuals(y: Any, fitted: Any, df: float) -> float:
+    """√(RSS/(n − df)), for a fit flexible enough to leave no signal in its residuals.
+
+    The square is unbiased for least squares on a correct model. Signal that the fit misses raises it.
+    """
+    y = as_vector(y, "y")
+    residuals = y - as_vector(fitted, "fitted", len(y))
+    if not 0 <= df <= len(y) - 1:
+        raise ValueError(
+            f"df must be from 0 to n − 1 = {len(y) - 1}, not {df}: a fit that interpolates leaves no noise "
+            "in its residuals. Use a smoother fit."
+        )
+    return math.sqrt(residuals @ residuals / (len(y) - df))
+
+
+def from_differences(x: Any, y: Any) -> float:
+    """σ from how far each target lies off the line through its two neighbours along one input.
+
+    This is the estimator of Gasser, Sroka and Jennen-Steinmetz (1986). It needs no fit, only a signal that is
+    nearly straight over three points. x may be unsorted and uneven; equal x count as replicates.
+    """
+    x = as_vector(x, "x")
+    distinct, counts, means, within = _replicates(x[:, None], y)
+    if len(x) < 3:
+        raise ValueError(f"Differences need at least 3 rows, not {len(x)}.")
+    gaps = np.diff(distinct[:, 0])
+    left = gaps[1:] / (gaps[1:] + gaps[:-1])
+    right = 1 - left
+    off_line = left * means[:-2] + right * means[2:] - means[1:-1]
+    variances = left**2 / counts[:-2] + right**2 / counts[2:] + 1 / counts[1:-1]
+    return math.sqrt((within + (off_line**2 / variances).sum()) / (len(x) - len(counts) + len(off_line)))
+
+
+def from_replicates(X: Any, y: Any) -> float:
+    """The pooled standard deviation of targets whose inputs are exactly equal. It assumes no model.
+
+    ``X`` holds the inputs, or one numeric group label a row.
+    """
+    X = as_matrix(X, "X")
+    _, counts, _, within = _replicates(X, y)
+    if len(counts) == len(X):
+        raise ValueError("No two rows of X are equal. Use from_differences or from_residuals.")
+    return math.sqrt(within / (len(X) - len(counts)))
+
+
+def from_wavelet(image: Any) -> float:
+    """σ of Gaussian noise from the median size of a picture's finest diagonal wavelet detail.
+
+    Edges touch few coefficients, so the median ignores them (Donoho and Johnstone 1994); fine texture
+    raises it. The shape is (..., height, width), or (..., height, width, channels) with up to 4 channels.
+    """
+    pixels = as_array(image, "image")
+    if pixels.ndim > 2 and pixels.shape[-1] <= 4:
+        pixels = np.moveaxis(pixels, -1, 0)
+    if pixels.ndim < 2 or min(pixels.shape[-2:]) < len(_HIGH_PASS):
+        raise ValueError(
+            f"image must be at least 4 × 4 pixels, not {np.shape(image)}. For a series use from_differences."
+        )
+    detail = pixels
+    for axis in (-1, -2):
+        detail = sliding_window_view(detail, len(_HIGH_PASS), axis=axis) @ _HIGH_PASS
+    # Saturated, masked or padded regions hold no noise, and would drag the median to zero.
+    sizes = np.abs(detail[np.abs(detail) > 1e-14 * np.abs(pixels).max()])
+    return float(np.median(sizes) / ndtri(0.75)) if sizes.size else 0.0
+
+
+def _replicates(inputs: Array, y: Any) -> tuple[Array, Array, Array, float]:
+    """The distinct inputs, their counts and mean targets, and the sum of squares about those means."""
+    y = as_vector(y, "y", len(inputs))
+    distinct, group, counts = pool_rows(inputs)
+    means = np.bincount(group, y) / counts
+    return distinct, counts, means, float(((y - means[group]) ** 2).sum())

@@ -1,0 +1,17 @@
+"""Linear smoothers, ŷ = Sy, whose degrees of freedom are known exactly: df = tr(S)."""
+
+from torchsure.smoothers._base import Criteria, LinearSmoother
+from torchsure.smoothers._gradient_descent import GradientDescent
+from torchsure.smoothers._least_squares import LeastSquares
+from torchsure.smoothers._ridge import Ridge
+from torchsure.smoothers._tuning import TunableSmoother, Tuning
+
+__all__ = [
+    "Criteria",
+    "GradientDescent",
+    "LeastSquares",
+    "LinearSmoother",
+    "Ridge",
+    "TunableSmoother",
+    "Tuning",
+]

@@ -1,0 +1,105 @@
+"""The singular value decomposition of the inputs, with a rank that does not depend on their units."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from torchsure._arrays import EPS, Array
+
+# Squaring the inputs is several times faster than an SVD. Up to this condition number of the square it keeps
+# ten digits.
+_MAX_GRAM_CONDITION = 1e6
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Orthonormal directions among the targets, each with an eigenvalue of XXᵀ or of a kernel matrix.
+
+    With an intercept they are all orthogonal to the constant, which is fitted in full.
+    """
+
+    basis: Array
+    eigenvalues: Array
+    intercept: bool
+
+    @cached_property
+    def squares(self) -> Array:
+        return self.basis**2
+
+    @cached_property
+    def unreached(self) -> Array:
+        """1 − leverage when every direction is fitted in full, and exactly 0 for rows then interpolated."""
+        slack = 1 - self.intercept / len(self.basis) - self.squares.sum(axis=1)
+        complete = len(self.eigenvalues) + self.intercept == len(self.basis)
+        return np.where(complete | (slack < 1e-10), 0.0, slack)
+
+    def project(self, y: Array) -> tuple[Array, Array]:
+        """Return y's mean (zero without an intercept) and its coordinates in the basis."""
+        mean = y.mean(axis=0) * self.intercept
+        return mean, self.basis.T @ (y - mean)
+
+    def split(self, y: Array) -> tuple[Array, Array]:
+        """Return y's coordinates, and the remainder that no member of the family can fit."""
+        mean, coordinates = self.project(y)
+        return coordinates, (y - mean - self.basis @ coordinates) * (self.unreached > 0)[:, None]
+
+
+def drop_constant(rows: Array) -> Array:
+    """Rewrite n rows in n − 1 orthonormal contrasts (a Householder reflection), which centres them."""
+    n = len(rows)
+    contrasts = rows[1:] - rows[0]
+    contrasts -= contrasts.sum(axis=0) / (n + math.sqrt(n))
+    return contrasts
+
+
+def restore_constant(contrasts: Array) -> Array:
+    """The transpose of `drop_constant`: n rows that sum to zero."""
+    n, total = len(contrasts) + 1, contrasts.sum(axis=0)
+    rows = np.empty((n, contrasts.shape[1]))
+    rows[0] = -total / math.sqrt(n)
+    np.subtract(contrasts, total / (n + math.sqrt(n)), out=rows[1:])
+    return rows
+
+
+def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum, tuple[Array, ...]]:
+    """Return the spectrum, and factors whose product takes coordinates of a fit to its coefficients.
+
+    ``rounding`` is the relative error of the inputs. Directions no larger than it are left out.
+    """
+    sizes = np.sqrt(np.einsum("ij,ij->j", inputs, inputs))
+    if not np.isfinite(sizes).all() or ((sizes < 1e-140) & inputs.any(axis=0)).any():
+        raise ValueError("A column of X is too large or too small to square in float64. Rescale it.")
+    design = drop_constant(inputs) if intercept else inputs
+    noise = math.sqrt(len(sizes)) * (rounding + 4 * EPS * math.sqrt(max(inputs.shape)))
+    basis, eigenvalues, factors = _from_gram(design, noise * sizes.max()) or _from_svd(design, sizes, noise)
+    return Spectrum(restore_constant(basis) if intercept else basis, eigenvalues, intercept), factors
+
+
+def _from_gram(design: Array, floor: float) -> tuple[Array, Array, tuple[Array, ...]] | None:
+    tall = len(design) >= design.shape[1]
+    eigenvalues, vectors = np.linalg.eigh(design.T @ design if tall else design @ design.T)
+    if not eigenvalues.size or eigenvalues[0] <= max(eigenvalues[-1] / _MAX_GRAM_CONDITION, floor**2):
+        return None
+    if tall:
+        to_coefficients = vectors / np.sqrt(eigenvalues)
+        return design @ to_coefficients, eigenvalues, (to_coefficients,)
+    return vectors, eigenvalues, (design.T, vectors / eigenvalues)
+
+
+def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]]:
+    # The rank is read with every column at unit length, where rounding is the same size in all of them.
+    left, values, right = np.linalg.svd(design / np.where(sizes > 0, sizes, 1), full_matrices=False)
+    rank = int((values > noise).sum())
+    if rank == 0:
+        return left[:, :0], values[:0], (right[:0].T,)
+    # Back in the user's units. Pivoted QR, largest columns first, keeps small singular values accurate.
+    core = values[:rank, None] * right[:rank] * sizes
+    turn, triangle, order = linalg.qr(core, mode="economic", pivoting=True)
+    graded = sizes.max() > 1e4 * sizes[sizes > 0].min()
+    axes, values, inner = linalg.svd(
+        triangle.T, full_matrices=False, lapack_driver="gesvd" if graded else "gesdd"
+    )
+    return left[:, :rank] @ (turn @ inner.T), values**2, (axes[np.argsort(order)] / values,)
