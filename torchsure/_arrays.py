@@ -22,6 +22,8 @@ def as_array(values: Any, name: str) -> Array:
     try:
         if np.iscomplexobj(values):
             raise TypeError("it is complex")
+        if any(name.startswith(("datetime", "timedelta")) for name in _dtype_names(values)):
+            raise TypeError("it holds dates or durations, which need a unit")
         # A plain conversion would uncover the entries that a masked array hides.
         array = np.ma.asarray(values, dtype=np.float64).filled(np.nan).copy()
     except (TypeError, ValueError) as error:
@@ -92,17 +94,21 @@ def as_positive(value: Any, name: str) -> float:
 
 def precision(values: Any) -> float:
     """The relative rounding error that ``values`` came with. Smaller differences are not information."""
-    dtypes = getattr(values, "dtypes", getattr(values, "dtype", ""))
-    names = map(str, dtypes) if np.iterable(dtypes) else [str(dtypes)]
-    single = any(name.lower().endswith(("float32", "float16")) for name in names)
+    single = any(name.endswith(("float32", "float16")) for name in _dtype_names(values))
     return float(np.finfo(np.float32).eps) if single else EPS
+
+
+def _dtype_names(values: Any) -> list[str]:
+    dtypes = values.dtypes if hasattr(values, "columns") else [getattr(values, "dtype", "")]
+    return [str(dtype).lower() for dtype in dtypes]
 
 
 def like(array: Array, template: Any) -> Any:
     """Return a tensor for a tensor, and a pandas object for one of the same shape; otherwise the array."""
     if isinstance(template, torch.Tensor):
         dtype = template.dtype if template.is_floating_point() else torch.get_default_dtype()
-        return torch.tensor(array, dtype=dtype, device=template.device)
+        # Class labels stay whole numbers.
+        return torch.tensor(array, dtype=dtype if array.dtype.kind == "f" else None, device=template.device)
     if hasattr(template, "iloc") and template.shape == array.shape:
         return template.astype(float) * 0 + array
     return array

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from torchsure._arrays import Array, as_array, as_count, as_noise_std, as_positive, check_fits, like
+from torchsure._arrays import (
+    Array,
+    as_array,
+    as_count,
+    as_noise_std,
+    as_positive,
+    check_fits,
+    like,
+    precision,
+)
 from torchsure._refits import Refit, as_refit, fitted_copy, run_all
 from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, probe_signs
 
@@ -74,7 +83,12 @@ def divergence(
     std = None if noise_std is None else as_noise_std(noise_std, targets.shape)
     steps = None if step is None else np.full(targets.shape, as_positive(step, "step"))
     if not exact:
-        check_fits(num_probes, targets.size // 8, "The probes", "Use fewer: large problems need only a few.")
+        check_fits(
+            num_probes,
+            math.ceil(targets.size / 8),
+            "The probes",
+            "Use fewer: large problems need only a few.",
+        )
 
     probing = _Probing(refit, targets, refit(targets), y, n_jobs, progress)
     if steps is None:
@@ -134,8 +148,8 @@ class _Probing:
         size = float(np.abs(self.y).max())
         std = float(self.y.std()) / 2 or size or 1.0
         if math.sqrt(rss / n) > 1e-6 * std:
-            # Never so small that float32 targets would lose the step.
-            floor = min(std, 1e-3 * size)
+            # Never so small that the targets' rounding would lose the step.
+            floor = min(std, 1e4 * precision(self.template) * size)
             steps = np.full(self.y.shape, STEP_PER_NOISE_STD * max(math.sqrt(rss / n), floor))
             df = self.monte_carlo(steps, _PILOT_PROBES, seed).df
             if df < 0.9 * n:
@@ -152,16 +166,14 @@ class _Probing:
 
 
 def _is_classifier(estimator: Any) -> bool:
-    # scikit-learn is not a dependency, so its classes are known by name.
-    return _inherits(estimator, "ClassifierMixin") or _inherits(_last_step(estimator), "ClassifierMixin")
+    # scikit-learn is not a dependency, so it cannot be asked. Its tags replaced the attribute in 1.6.
+    if hasattr(estimator, "__sklearn_tags__"):
+        return estimator.__sklearn_tags__().estimator_type == "classifier"
+    return getattr(estimator, "_estimator_type", None) == "classifier"
 
 
-def _last_step(estimator: Any) -> Any:
-    return estimator[-1] if _inherits(estimator, "Pipeline") else estimator
-
-
-def _inherits(estimator: Any, name: str) -> bool:
-    return any(base.__name__ == name for base in type(estimator).__mro__)
+def _has_fractions(labels: Any) -> bool:
+    return labels.dtype.kind == "f" and bool((labels % 1).any())
 
 
 def _soft_label_refit(classifier: Any, X: Any, labels: Any) -> tuple[Refit, Array]:
@@ -175,7 +187,7 @@ def _soft_label_refit(classifier: Any, X: Any, labels: Any) -> tuple[Refit, Arra
             "its labels that can be measured. Use torchsure.covariance.simulate_labels for the others."
         )
     inputs, labels = as_array(X, "X"), np.asarray(labels).ravel()
-    if len(labels) != len(inputs) or (labels != labels).any():
+    if len(labels) != len(inputs) or (labels != labels).any() or _has_fractions(labels):
         raise ValueError(f"y must hold one class label, never NaN, for each of the {len(inputs)} rows of X.")
     classes, codes = np.unique(labels, return_inverse=True)
     check_fits(len(classes), inputs.size, "X, once for each class,", "y must hold labels, not measurements.")

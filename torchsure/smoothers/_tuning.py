@@ -42,6 +42,7 @@ class TunableSmoother(LinearSmoother):
     _parameter: ClassVar[str]
     _whole_numbers: ClassVar[bool] = False
     _chosen: float | None = None
+    _least_penalty = 0.0
 
     def at(self, value: float | None = None, *, df: float | None = None) -> Self:
         """The same smoother at another value of its parameter, or at a target df."""
@@ -137,15 +138,19 @@ class TunableSmoother(LinearSmoother):
     def _value_for_df(self, df: float) -> float:
         """Solve for a penalty, under which df falls steadily."""
         low, high = self._df_range()
-        if df <= low or df >= high:
-            return math.inf if df <= low else 0.0
-        excess = cache(lambda log_value: self.at(math.exp(log_value)).df - df)
+        if df <= low + 1e-9 or df >= high - 1e-9:
+            return math.inf if df <= low + 1e-9 else self._least_penalty
+
+        def penalty(log_value: float) -> float:
+            return max(math.exp(log_value), self._least_penalty)
+
+        excess = cache(lambda log_value: self.at(penalty(log_value)).df - df)
         lower = upper = math.log(next(iter(self._grid())))
         while excess(upper) > 0:
             lower, upper = upper, upper + 8
         while excess(lower) < 0:
             lower, upper = lower - 8, lower
-        return math.exp(brentq(excess, lower, upper, xtol=1e-11))
+        return penalty(brentq(excess, lower, upper, xtol=1e-11))
 
     def _scorers(self, y: Array) -> tuple[Callable[[Any], float], Callable[[Any], float]]:
         """Functions from a member to its training and leave-one-out errors, which may share work on y."""
