@@ -9,8 +9,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-STEP_PER_NOISE_STD = 0.5
-"""ε over σ. Training is chaotic, so a much smaller step measures rounding and not df."""
+STEP_PER_NOISE_STD = 0.3
+"""ε over σ. Training is chaotic, so a much smaller step measures rounding; a larger one biases df."""
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _SIGNS = np.array([-1, 1], dtype=np.int8)

@@ -1,0 +1,68 @@
+"""Keys for rows, from their content, and for the positions within a row.
+
+Content is the one identity that survives shuffling, workers, ranks and resuming.
+"""
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchsure.probes import scramble
+
+_WORD_TYPES = {1: torch.uint8, 2: torch.int16}
+
+
+def position_keys(shape: tuple[int, ...], salt: int) -> NDArray[np.uint64]:
+    """A flat key per position, which stays the same when any axis is padded at its end."""
+    keys = scramble(np.array([salt + 1], dtype=np.uint64))
+    for size in shape:
+        keys = scramble(keys[:, None] + np.arange(1, size + 1, dtype=np.uint64)).ravel()
+    return keys
+
+
+class RowHasher:
+    """Hashes each row as a sum of its 32-bit words times random odd numbers, modulo 2⁶⁴."""
+
+    def __init__(self) -> None:
+        self._multipliers = lru_cache(maxsize=64)(_multipliers)
+
+    def __call__(self, columns: list[Any], rows: int) -> NDArray[np.uint64]:
+        total: Any = None
+        for salt, column in enumerate(columns):
+            if not isinstance(column, Tensor):
+                column = _hash_names(column).to(columns[0].device)
+            words = _words(column, rows)
+            multipliers = self._multipliers(words.shape[1:], salt, words.device)
+            hashed = (words.reshape(rows, -1) * multipliers).sum(dim=1)
+            total = hashed if total is None else total + hashed.to(total.device)
+        return total.cpu().numpy().view(np.uint64)
+
+
+def fingerprint(tensors: list[Tensor]) -> int:
+    """A checksum that tells one set of weights from another, the same on every device."""
+    sums = [
+        _words(tensor.detach().reshape(1, -1), 1).sum().cpu() for tensor in tensors if not tensor.is_sparse
+    ]
+    return hash(tuple(torch.stack(sums).tolist())) if sums else 0
+
+
+def _words(column: Tensor, rows: int) -> Tensor:
+    if column.ndim < 2 or len(column) != rows:
+        column = column.reshape(rows, -1)
+    if column.stride(-1) != 1:
+        column = column.clone(memory_format=torch.contiguous_format)
+    return column.view(_WORD_TYPES.get(column.element_size(), torch.int32))
+
+
+def _multipliers(shape: tuple[int, ...], salt: int, device: torch.device) -> Tensor:
+    return torch.from_numpy((position_keys(shape, salt) | np.uint64(1)).view(np.int64)).to(device)
+
+
+def _hash_names(names: Any) -> Tensor:
+    digests = b"".join(hashlib.blake2b(str(name).encode(), digest_size=8).digest() for name in names)
+    return torch.frombuffer(bytearray(digests), dtype=torch.int64)

@@ -1,0 +1,82 @@
+"""Saving and restoring random streams, so that the user's run never notices the twins."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+# The global NumPy stream is what users' code draws from, so the legacy calls are the right ones.
+# ruff: noqa: NPY002
+
+
+class RandomState:
+    """The global streams of Python, NumPy, torch's CPU and one device, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.python = random.getstate()
+        self.numpy = np.random.get_state(legacy=False)
+        self.cpu = torch.get_rng_state()
+        on_cpu = device.type == "cpu"
+        self.accelerator = None if on_cpu else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        if self.accelerator is not None:
+            torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Put the global streams back afterwards, after an exception too."""
+    state = RandomState(device)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def seeded(device: torch.device, seed: int) -> RandomState:
+    """A state that depends on the seed alone. The global streams stay as they are."""
+    with isolated(device):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        # torch.manual_seed would also reseed devices that are not saved here.
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        return RandomState(device)
+
+
+@contextmanager
+def generators_kept(*owners: Any) -> Iterator[None]:
+    """Put back the private generators that data sets and their transforms hold."""
+    undo = []
+    for found in _generators_within(owners, depth=7):
+        if isinstance(found, np.random.Generator):
+            undo.append((setattr, (found.bit_generator, "state", found.bit_generator.state)))
+        elif isinstance(found, random.Random):
+            undo.append((found.setstate, (found.getstate(),)))  # type: ignore[arg-type]
+        else:
+            undo.append((found.set_state, (found.get_state(),)))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for restore, arguments in undo:
+            restore(*arguments)
+
+
+def _generators_within(node: Any, depth: int) -> Iterator[Any]:
+    if isinstance(node, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
+        yield node
+    elif depth and not isinstance(node, type):
+        members = node if isinstance(node, list | tuple | dict) else getattr(node, "__dict__", ())
+        # A long collection is the data itself, not a list of transforms.
+        if len(members) <= 64:
+            for member in members if isinstance(members, list | tuple) else members.values():
+                yield from _generators_within(member, depth - 1)

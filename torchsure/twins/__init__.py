@@ -1,0 +1,1 @@
+"""Copies of the user's model that train beside it on perturbed targets."""

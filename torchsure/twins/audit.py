@@ -1,0 +1,104 @@
+"""Checking that an unperturbed twin takes the model's step."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from torchsure.errors import UnsupportedSetupError
+from torchsure.twins.twin import Twin, Weights
+
+MAX_AUDIT_GAP = 64
+"""Audits fall on optimiser steps 0, 1, 2, 4, 8, … and then this many steps apart."""
+
+DIFFERENT_STEP = (
+    "An unperturbed copy of the model did not take the model's own step ({}), so the twins would measure "
+    "another procedure. The usual causes are a callback that edits gradients or weights, a hook on a "
+    "tensor or on the optimiser, and state kept outside the module or in a plain tensor attribute. Move the "
+    "edit into the module's hooks, and keep the state in a buffer."
+)
+
+
+def tolerance(trainer: Any) -> float:
+    """The relative difference that rounding alone can make between two runs of one step."""
+    exact = trainer.strategy.root_device.type == "cpu" and trainer.precision in ("32-true", "64-true")
+    return 1e-4 if exact else 1e-2
+
+
+def distance(these: list[Tensor], those: list[Tensor]) -> tuple[float, float]:
+    """The norm of the differences, and the norm of ``those``."""
+    if not those:
+        return 0.0, 0.0
+    norms = torch.stack(torch._foreach_norm([*torch._foreach_sub(these, those), *those])).tolist()
+    return math.hypot(*norms[: len(those)]), math.hypot(*norms[len(those) :])
+
+
+@contextmanager
+def leaks_refused(model: Weights) -> Iterator[None]:
+    """Stop a twin's gradient before it reaches the real model."""
+
+    def refuse(_gradient: Tensor) -> None:
+        raise UnsupportedSetupError(
+            "A twin's step reached the real model's weights, through a global variable or an object outside "
+            "the module. Reach the network through self."
+        )
+
+    handles = [p.register_hook(refuse) for p in model.parameters() if p.requires_grad and not is_lazy(p)]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+@torch.no_grad()
+def step_mismatch(control: Twin, model: Weights, before: list[Tensor], limit: float) -> str | None:
+    """How the step that the control took from the parameters ``before`` differs from the model's, if it does."""
+    own, real = control.weights.parameters(), model.parameters()
+    if not all(p.isfinite().all() for p in real):
+        return None
+    both = [
+        (a.grad.to_dense(), b.grad.to_dense())
+        for a, b in zip(own, real, strict=True)
+        if _have_gradients(a, b)
+    ]
+    error, size = distance([a for a, _ in both], [b for _, b in both])
+    if error > 10 * limit * size:
+        return f"its gradient was off by {error / size:.0%}" if size else "the model had no gradient"
+    errors, moves = [], []
+    for a, b, start in zip(own, real, before, strict=True):
+        # Adam blows a gradient that is only rounding noise up to a full step, in either direction.
+        steady = (
+            torch.isclose(a.grad.to_dense(), b.grad.to_dense(), rtol=limit, atol=0)
+            if _have_gradients(a, b)
+            else 1
+        )
+        rounding = 4 * torch.finfo(b.dtype).eps * b.abs() if b.is_floating_point() else 0
+        errors.append((((a - b).abs() - rounding).clamp(min=0) * steady).float().norm())
+        moves.append(torch.maximum((b - start).abs(), (a - start).abs()).float().norm())
+    error, size = float(torch.stack(errors).norm()), float(torch.stack(moves).norm())
+    if error > 10 * limit * size:
+        return f"its update was off by {error / size:.0%}"
+    return (
+        None
+        if control.ranks.rank or same_buffers(control.weights.buffers(), model, limit)
+        else "its buffers differ"
+    )
+
+
+def same_buffers(buffers: list[Tensor], model: Weights, limit: float) -> bool:
+    pairs = [(a, b) for a, b in zip(buffers, model.buffers(), strict=True) if not b.is_sparse]
+    if any(a.shape != b.shape for a, b in pairs):
+        return False
+    measured = [(a, b) for a, b in pairs if b.is_floating_point()]
+    error, size = distance([a for a, _ in measured], [b for _, b in measured])
+    # A buffer that holds infinity, such as an attention mask, gives NaN here and passes.
+    return not error > limit * size and all(torch.equal(a, b) for a, b in pairs if not b.is_floating_point())
+
+
+def _have_gradients(a: Tensor, b: Tensor) -> bool:
+    return a.grad is not None and b.grad is not None

@@ -1,0 +1,165 @@
+"""Checking, by behaviour, that the step's loss compares our predictions with our targets.
+
+If it does, then with the predictions passed as targets the loss is at its minimum: its slope is
+negative just below them and positive just above. And every observed target has some slope.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchsure.data.layout import Layout, Rows, is_copy
+from torchsure.errors import UnsupportedSetupError
+from torchsure.randomness import seeded
+from torchsure.twins.predicting import predict
+from torchsure.twins.twin import Moment, Step, Twin
+
+_MARGIN = 1e-3
+_MARGIN_IF_RANDOM = 0.5  # the step's own noise, such as jittered inputs, moves its minimum
+
+
+class _Found(BaseException):
+    """Ends the step at its first backward pass that reaches the targets, before any weight moves."""
+
+
+class _SlopeAtTargets(TorchFunctionMode):
+    def __init__(self, targets: Tensor) -> None:
+        super().__init__()
+        self.targets = targets
+        self.slope: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.backward:
+            if args[0].requires_grad:
+                (self.slope,) = torch.autograd.grad(
+                    args[0].sum(), self.targets, allow_unused=True, retain_graph=True
+                )
+            if self.slope is not None:
+                raise _Found
+            return None
+        if func is Tensor.numpy or func is Tensor.__array__:
+            args = (args[0].detach(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+class LossCheck:
+    """``scratch`` is a throwaway twin, already in the mode in which it predicts."""
+
+    def __init__(self, scratch: Twin, layout: Layout, trainer: Any) -> None:
+        self.scratch, self.layout = scratch, layout
+        device = scratch.ranks.device
+        self.moments = [
+            Moment(trainer.current_epoch, trainer.global_step, seeded(device, seed)) for seed in (0, 1)
+        ]
+        self.coarse = trainer.precision not in ("32-true", "64-true") or device.type != "cpu"
+
+    def predictions(self, rows: Rows) -> Tensor:
+        self.scratch.go_to(self.moments[0])
+        return predict(self.scratch, self.layout, rows, self.layout.with_targets(rows, rows.targets))
+
+    def predicts_from_targets(self, rows: Rows) -> bool:
+        """Whether the target field is itself an input of the prediction."""
+        before = self.predictions(rows)
+        self.scratch.go_to(self.moments[0])
+        batch = self.layout.with_targets(rows, 2 * rows.targets + 1, copies=False)
+        return not torch.allclose(before, predict(self.scratch, self.layout, rows, batch), equal_nan=True)
+
+    def slope(self, rows: Rows, targets: Tensor, draw: int = 0) -> Tensor:
+        """The gradient of the loss with respect to the targets, at ``targets``."""
+        targets = targets.detach().to(rows.targets.dtype).requires_grad_()
+        with suppress(_Found), torch.enable_grad(), _SlopeAtTargets(targets) as mode:
+            batch = self.layout.with_targets(rows, targets, copies=False)
+            self.scratch.take(Step(self.moments[draw], rows, batch_idx=0, accumulate=1), batch)
+        if mode.slope is None:
+            raise UnsupportedSetupError(
+                "The loss does not depend on the batch's target, so the twins' perturbation cannot reach it. "
+                "The step takes its targets from somewhere else (the module, another field), or detaches "
+                "them. Use the batch's target as it is, and name its field with target=."
+            )
+        return mode.slope
+
+    def check_minimum(self, rows: Rows, spread: Tensor) -> None:
+        """``spread`` is the targets' standard deviation at each position. This uses up the scratch twin."""
+        observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
+        if self.predicts_from_targets(rows):
+            self._hold_outputs()
+        predictions = self.predictions(rows)
+        if not predictions[observed].isfinite().all():
+            return
+        centre = torch.where(observed, predictions, rows.targets)
+        rounding = (0.02 if self.coarse else 1e-5) * (predictions.abs() + predictions[observed].abs().mean())
+
+        def bracketed(margin: float) -> bool:
+            shift = torch.where(observed, margin * spread + rounding, 0)
+            inside = (self.slope(rows, centre - shift) <= 0) & (self.slope(rows, centre + shift) >= 0)
+            # Each output by itself if there are rows enough, so that one rescaled column is not outvoted.
+            axis = (0,) if len(inside) >= 16 and inside.shape[1] <= 32 else (0, 1)
+            return bool(((inside & observed).sum(axis) >= 0.9 * observed.sum(axis)).all())
+
+        if bracketed(_MARGIN) or (self._is_random(rows) and bracketed(_MARGIN_IF_RANDOM)):
+            return
+        raise UnsupportedSetupError(
+            "The loss is not smallest where the predictions equal the targets, so the two are not comparable "
+            "and SURE would be wrong. Either the step rescales the targets or inputs (do that in the data "
+            "set), or it predicts in another way than module(x) (pass predict_fn=), or its loss broadcasts "
+            "shape (n, 1) against (n,) (squeeze the prediction), or it is not a regression loss."
+        )
+
+    def check_all_used(self, rows: Rows) -> None:
+        unused = self.slope(rows, rows.targets) == 0
+        if rows.observed is not None:
+            unused &= rows.observed
+        if not unused.any():
+            return
+        # A step that draws a random subset leaves out other values the next time.
+        again = (self.slope(rows, rows.targets, draw=1) == 0) & (
+            True if rows.observed is None else rows.observed
+        )
+        exact = torch.isclose(
+            self.predictions(rows).to(rows.targets), rows.targets, rtol=0.01 * self.coarse + 1e-5, atol=0
+        )
+        if torch.equal(unused & ~exact, again & ~exact) and (unused & ~exact).any():
+            raise UnsupportedSetupError(
+                f"The loss ignores {int(unused.sum())} of a batch's {unused.numel()} target values, which SURE "
+                "would count as data. Say which are observed with mask=<field> or missing_value=<value>."
+            )
+
+    def check_targets_not_held(self, rows: Rows) -> None:
+        """A copy of the targets that the module keeps as an input would not be perturbed."""
+        held = [
+            value for space in self.scratch.namespaces for value in space.values()
+        ] + self.scratch.weights.buffers()
+        for tensor in held:
+            if rows.targets.numel() > 1 and is_copy(tensor, rows.targets):
+                before, saved = self.predictions(rows).clone(), tensor.clone()
+                tensor.detach().mul_(2).add_(1)
+                moved = not torch.allclose(before, self.predictions(rows), equal_nan=True)
+                tensor.detach().copy_(saved)
+                if moved:
+                    raise UnsupportedSetupError(
+                        "The module predicts from its own copy of the noisy targets, which the twins would "
+                        "not perturb. Pass that input in the batch: (noisy, noisy)."
+                    )
+
+    def _is_random(self, rows: Rows) -> bool:
+        targets = self.predictions(rows) if rows.observed is None else rows.targets
+        first, second = (self.slope(rows, targets, draw).nan_to_num() for draw in (0, 1))
+        return not torch.equal(first, second)
+
+    def _hold_outputs(self) -> None:
+        """Where the target is also the input, moving it would move the prediction. Hold the outputs still."""
+        module = self.scratch.module
+        outputs: dict[Any, Any] = {}
+
+        def held(part: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda *args, **kwargs: outputs.setdefault(part, forward(*args, **kwargs))
+
+        for part in (module, *module.children()):
+            if next(part.parameters(), None) is not None:
+                part.forward = held(part, part.forward)

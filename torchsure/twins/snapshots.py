@@ -1,0 +1,84 @@
+"""The twins' state as plain tensors: for checkpoints, and for going back to the best epoch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsure.data.hashing import fingerprint
+from torchsure.twins.lockstep import Lockstep
+from torchsure.twins.packing import pack, unpack
+
+
+def weights_of(lockstep: Lockstep) -> dict[str, Any]:
+    """Every lane's weights, the model's own first."""
+    names = lockstep.follower.weights.names
+    if lockstep.stack is not None:
+        stacked = [weight.to("cpu", copy=True) for weight in lockstep.stack.weights]
+    else:
+        columns = zip(*(lane.weights.all() for lane in lockstep.lanes), strict=True)
+        stacked = [torch.stack([tensor.detach().cpu() for tensor in column]) for column in columns]
+    return {"tensors": dict(zip(names, stacked, strict=True)), "scale": lockstep.perturbation.scale}
+
+
+def go_back(lockstep: Lockstep, snapshot: dict[str, Any]) -> None:
+    """Give the model, and the twins with it, the weights of a snapshot."""
+    ratio = lockstep.perturbation.scale / snapshot["scale"]
+    stacked = [snapshot["tensors"][name] for name in lockstep.follower.weights.names]
+    lockstep.follower.weights.load([weight[0] for weight in stacked])
+    for number, lane in enumerate(lockstep.lanes):
+        lane.weights.load([_between(weight[0], weight[number], ratio) for weight in stacked])
+
+
+def _between(model: Tensor, twin: Tensor, ratio: float) -> Tensor:
+    return (
+        twin
+        if ratio == 1 or torch.equal(model, twin) or not twin.is_floating_point()
+        else model.lerp(twin, ratio)
+    )
+
+
+def save(lockstep: Lockstep) -> dict[str, Any]:
+    lockstep.follow_optimizers()
+    lockstep.share_state()
+    twins = lockstep.lanes[1:]
+    training = [
+        {
+            "optimizers": [opt.state_dict() for opt in twin.optimizers],
+            "precision": twin.precision.state_dict(),
+        }
+        for twin in twins
+    ]
+    return {
+        "weights": weights_of(lockstep),
+        "training": pack(training),
+        "alive": [twin.alive for twin in twins],
+        "obstacle": lockstep.obstacle if lockstep.stack_failed else None,
+        "optimizer_fingerprint": _optimizer_fingerprint(lockstep.trainer),
+    }
+
+
+def load(lockstep: Lockstep, saved: dict[str, Any], same_run: bool) -> None:
+    """``same_run`` is false for a second fit, in which the optimisers may have started afresh."""
+    model = lockstep.follower.weights
+    stored = lockstep.follower.model.state_dict().keys()
+    lockstep.perturbation.scale = saved["weights"]["scale"]
+    same_optimizer = same_run and saved["optimizer_fingerprint"] == _optimizer_fingerprint(lockstep.trainer)
+    for number, twin in enumerate(lockstep.lanes[1:]):
+        tensors = saved["weights"]["tensors"]
+        # A buffer that checkpoints leave out starts afresh in the model, and so in the twins.
+        pairs = zip(model.names, model.all(), strict=True)
+        twin.weights.load([tensors[name][number + 1] if name in stored else own for name, own in pairs])
+        twin.alive = saved["alive"][number]
+        if same_optimizer:
+            training = unpack(saved["training"], number)
+            twin.precision.load_state_dict(training["precision"])
+            for optimizer, state in zip(twin.optimizers, training["optimizers"], strict=True):
+                optimizer.load_state_dict(state)
+    if saved["obstacle"] is not None and same_run:
+        lockstep.obstacle, lockstep.stack_failed = saved["obstacle"], True
+
+
+def _optimizer_fingerprint(trainer: Any) -> int:
+    states = [state for optimizer in trainer.optimizers for state in list(optimizer.state.values())[:1]]
+    return fingerprint([value for state in states for value in state.values() if isinstance(value, Tensor)])

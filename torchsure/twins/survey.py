@@ -1,0 +1,145 @@
+"""Trying the user's module on the user's data, with throwaway twins, before any number is shown."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchsure.data import trees
+from torchsure.data.census import Census
+from torchsure.data.fields import Fields
+from torchsure.data.layout import Layout, Rows, to_numpy
+from torchsure.data.loading import TrainingSet
+from torchsure.data.targets import check_targets
+from torchsure.errors import UnsupportedSetupError
+from torchsure.randomness import seeded
+from torchsure.ranks import Ranks
+from torchsure.twins import audit
+from torchsure.twins.choosing import WorkCounter
+from torchsure.twins.loss_check import LossCheck
+from torchsure.twins.predicting import predicting
+from torchsure.twins.twin import Twin, Weights, backstage
+
+_CHUNK_ELEMENTS = 2**21  # activations in one forward pass of the readout, where batches can be merged
+_MAX_MERGE = 256
+
+
+class Survey:
+    """Reads the training set once, and checks that predictions, targets and loss belong together."""
+
+    def __init__(self, trainer: Any, ranks: Ranks, fields: Fields, mode: str, seed: int) -> None:
+        self.trainer, self.ranks, self.mode = trainer, ranks, mode
+        with backstage(ranks.device):
+            random = seeded(ranks.device, seed)
+            random.restore()
+            data = TrainingSet(trainer, trainer.train_dataloader, trainer.num_training_batches)
+            batch = data.first()
+            self.layout = Layout(fields, batch, trainer.lightning_module, data.single_samples)
+            rows = self.layout.read(batch)
+            check_targets(self.layout, rows)
+            with self._scratch() as check:
+                self._predict_or_explain(check, rows)
+                with WorkCounter() as counter:
+                    check.predictions(rows)
+                self.work = counter.work
+                self.weights = sum(p.numel() for p in check.scratch.module.parameters())
+                merge = self._merge_factor(data, check, rows)
+                random.restore()
+                self.census = Census(data, self.layout, merge, ranks)
+                self._check_every_row(check)
+                self.first = next(self.census.chunks()).rows
+                check.check_targets_not_held(self.first)
+                self._check_minimum(check)
+
+    def recheck(self, control: Twin, compare: bool) -> None:
+        """Check again with trained weights: an untrained network can pass by predicting zero.
+
+        With ``compare``, also check that the control, which the readout uses, predicts as the model does.
+        """
+        with backstage(self.ranks.device), self._scratch() as check:
+            if compare:
+                with predicting([control], self.mode):
+                    own = LossCheck(control, self.layout, self.trainer).predictions(self.first)
+                error, size = audit.distance([own.nan_to_num()], [check.predictions(self.first).nan_to_num()])
+                if error > 10 * audit.tolerance(self.trainer) * size:
+                    raise UnsupportedSetupError(
+                        "The module predicts from state that its copies do not share, such as a plain tensor "
+                        "attribute that is set between steps. Keep that state in a buffer."
+                    )
+            self._check_minimum(check)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[LossCheck]:
+        scratch = Twin(self.trainer, Ranks(0, 1, self.ranks.device))
+        if hasattr(scratch.precision, "scaler"):
+            scratch.precision.scaler = None
+        if self.mode == "eval":
+            scratch.module.eval()
+        with (
+            torch.compiler.set_stance("force_eager"),
+            audit.leaks_refused(Weights(self.trainer.lightning_module)),
+        ):
+            yield LossCheck(scratch, self.layout, self.trainer)
+
+    def _predict_or_explain(self, check: LossCheck, rows: Rows) -> None:
+        try:
+            check.predictions(rows)
+        except UnsupportedSetupError:
+            raise
+        except Exception as error:
+            if self.layout.fields.predict_fn is not None:
+                raise
+            raise UnsupportedSetupError(
+                f"Predicting with module({', '.join(map(trees.name, self.layout.inputs))}) failed ({error!r}) on a "
+                f"batch that holds {trees.describe(rows.batch)}. Name the arguments of forward with inputs=, or "
+                "pass predict_fn=lambda module, batch: ..."
+            ) from error
+
+    def _merge_factor(self, data: TrainingSet, check: LossCheck, rows: Rows) -> int:
+        """How many batches the readout can take at once without changing a prediction."""
+        size = self.work.elements + sum(
+            leaf.numel() for leaf in rows.leaves.values() if torch.is_tensor(leaf)
+        )
+        merge = min(_MAX_MERGE, _CHUNK_ELEMENTS // size, len(data.index_batches or ()))
+        if merge < 2 or not data.can_merge or self.mode != "eval":
+            return 1
+        merged = self.layout.read(data.first(merge))
+        try:
+            together = check.predictions(merged)[: len(rows.keys)]
+            check.slope(merged, merged.targets)
+        except Exception:
+            return 1  # the module wants its own batch size; any other fault shows again without merging
+        error, size = audit.distance([together.nan_to_num()], [check.predictions(rows).nan_to_num()])
+        return merge if error <= audit.tolerance(self.trainer) * size else 1
+
+    def _check_every_row(self, check: LossCheck) -> None:
+        census = self.census
+        lowest, highest = (
+            np.full(len(census.keys) if census.has_repeats else 0, end) for end in (np.inf, -np.inf)
+        )
+        for chunk in census.chunks():
+            check.check_all_used(chunk.rows)
+            if census.has_repeats:
+                totals = np.where(chunk.counted, to_numpy(check.predictions(chunk.rows)), 0).mean(axis=1)
+                own = chunk.places >= 0
+                found = census.keys.searchsorted(chunk.rows.keys[own])
+                np.minimum.at(lowest, found, totals[own])
+                np.maximum.at(highest, found, totals[own])
+        seen = np.isfinite(highest)
+        differing = (highest - lowest)[seen] > 3 * audit.tolerance(self.trainer) * np.abs(highest[seen]).max(
+            initial=0
+        )
+        # A few in a million may be chance collisions of keys, which do no harm.
+        if differing.sum() > len(differing) / 1000:
+            raise UnsupportedSetupError(
+                "Rows that look equal in the batch get different predictions, so something that the batch does "
+                "not show tells them apart. Return an id with each row, and name it with sample_id=<field>."
+            )
+
+    def _check_minimum(self, check: LossCheck) -> None:
+        groups = self.census.groups
+        check.check_minimum(
+            self.first, torch.from_numpy(groups.std[groups.of(self.first.shapes)]).to(self.first.targets)
+        )
