@@ -45,7 +45,7 @@ class Run:
         self.readout = Readout(perturbation, settings.predict_mode)
         self.resumed = False
         """Whether this continues the saved run's epochs, and not merely its weights."""
-        self._readings, self._next_recheck = 0, 1
+        self._readings, self._next_recheck, self._changes_seen = 0, 1, 0
         self._identity = {
             "noise_std": settings.noise_std if survey.layout.error_bars is None else "error bars",
             "num_probes": num_probes,
@@ -64,7 +64,8 @@ class Run:
         """The metrics of the weights as they are now. If the model has diverged, there are none."""
         lockstep, follower = self.lockstep, self.lockstep.follower
         self._readings += 1
-        if self._readings >= self._next_recheck or follower.unfollowed_change:
+        if self._readings >= self._next_recheck or follower.unfollowed_changes > self._changes_seen:
+            self._changes_seen = follower.unfollowed_changes
             self._next_recheck = self._readings * _RECHECK_FACTOR
             self.survey.recheck(lockstep.lanes[0], compare=not follower.hooks_move_weights)
         sums, leverages = self.readout(lockstep.lanes)

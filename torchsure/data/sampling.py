@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sized
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,12 @@ def _observe(sampler: Any, loader: DataLoader[Any], limit: float) -> list[Indice
     """Run a copy of an unknown sampler until it shows no more samples."""
     dataset: Any = loader.dataset
     sampler = copy.deepcopy(sampler, {id(dataset): dataset})
-    if not isinstance(sampler, Sized) and math.isinf(limit):
+    length = length_hint(sampler)
+    if not length and math.isinf(limit):
         raise UnsupportedSetupError(
             "The sampler has no length, so an epoch may never end. Give it a __len__, or set limit_train_batches."
         )
-    length = len(sampler) if isinstance(sampler, Sized) else int(limit)
+    length = length or int(limit)
 
     def one_pass(epoch: int) -> list[Indices]:
         for part in (sampler, getattr(sampler, "sampler", None)):

@@ -44,8 +44,8 @@ class Follower:
         self.model = trainer.lightning_module
         self.weights = Weights(self.model)
         self.hooks_move_weights = False
-        self.unfollowed_change = False
-        """A tensor attribute changed between steps. That is harmless only if the step does not use it."""
+        self.unfollowed_changes = 0
+        """How often a tensor attribute changed between steps. That is harmless only if nothing uses it."""
         self.set_in_step: Changes = {}
         self._hooks = [name for name in _BETWEEN_STEP_HOOKS if overrides(self.model, name)]
         self._pending: list[_HookCall] = []
@@ -87,7 +87,7 @@ class Follower:
             for lane in self.lanes:
                 attributes.assign(lane.namespaces, settings)
             self.set_in_step |= {key: settings[key] for key in settings.keys() & self.set_in_step.keys()}
-            self.unfollowed_change |= any(
+            self.unfollowed_changes += any(
                 isinstance(changes[key], Tensor) for key in changes.keys() - settings.keys()
             )
         return replayed

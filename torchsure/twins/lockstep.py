@@ -31,7 +31,7 @@ class Lockstep:
         self.lazy = any(map(is_lazy, self.follower.weights.all()))
         self._untouched = True
         self._audited = False
-        self._next_audit = 0
+        self._next_audit = self._changes_seen = 0
 
     def path(self) -> tuple[str, str]:
         """How the twins step, and why."""
@@ -54,8 +54,11 @@ class Lockstep:
         rows = self.layout.read(batch)
         self.step = step = Step(Moment.of(trainer), rows, batch_idx, trainer.accumulate_grad_batches)
         self._targets = self.perturbation.targets(rows)
-        self._audited = step.moment.global_step >= self._next_audit or follower.unfollowed_change
-        follower.unfollowed_change = False
+        changed, self._changes_seen = (
+            follower.unfollowed_changes > self._changes_seen,
+            follower.unfollowed_changes,
+        )
+        self._audited = changed or step.moment.global_step >= self._next_audit
         if self.stack is None and self.obstacle is None and step.starts_accumulation and not self.lazy:
             self.stack = Stack(follower)
         if self._audited and self.stack is None and not self._untouched:
@@ -66,6 +69,11 @@ class Lockstep:
         step, follower = self.step, self.follower
         if step is None:
             return
+        if self.lazy and any(map(is_lazy, follower.weights.all())):
+            raise UnsupportedSetupError(
+                "A lazy layer still has no weights after the first step. Remove it if it is unused, or run "
+                "it once before training."
+            )
         done = step.moment.global_step
         step.optimizes = self.trainer.global_step > done or not follower.model.automatic_optimization
         changes = follower.step_changes()
@@ -79,11 +87,6 @@ class Lockstep:
             attributes.assign(lane.namespaces, changes)
         if self._audited and step.optimizes:
             self._next_audit = done + min(max(done, 1), audit.MAX_AUDIT_GAP)
-        if self.lazy and any(map(is_lazy, follower.weights.all())):
-            raise UnsupportedSetupError(
-                "A lazy layer still has no weights after the first step. Remove it if it is unused, or run "
-                "it once before training."
-            )
         self.lanes[0].weights.load(follower.weights.all())
         follower.announce("on_train_batch_end", step, self._targets)
         self.step, self.lazy, self._untouched = None, False, False

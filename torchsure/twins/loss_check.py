@@ -87,6 +87,7 @@ class LossCheck:
     def check_minimum(self, rows: Rows, spread: Tensor) -> None:
         """``spread`` is the targets' standard deviation at each position. This uses up the scratch twin."""
         observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
+        self.slope(rows, rows.targets)  # a step may begin by constraining the weights
         if self.predicts_from_targets(rows):
             self._hold_outputs()
         predictions = self.predictions(rows)

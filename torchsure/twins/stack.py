@@ -92,6 +92,8 @@ class Stack:
 
     def take(self, step: Step, targets: Tensor, audited: bool) -> None:
         real = {n: p.grad for n, p in enumerate(self.follower.weights.parameters()) if p.grad is not None}
+        if not real:
+            raise NotTheSameStep("the step skips some batches")
         per_lane = self.follower.layout.target_leaves(step.rows, targets)
         shared = {
             p: leaf for p, leaf in step.rows.leaves.items() if isinstance(leaf, Tensor) and p not in per_lane

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from torchsure.data import trees
 from torchsure.data.census import Census
@@ -44,7 +45,7 @@ class Survey:
                 with WorkCounter() as counter:
                     check.predictions(rows)
                 self.work = counter.work
-                self.weights = sum(p.numel() for p in check.scratch.module.parameters())
+                self.weights = sum(p.numel() for p in check.scratch.module.parameters() if not is_lazy(p))
                 merge = self._merge_factor(data, check, rows)
                 random.restore()
                 self.census = Census(data, self.layout, merge, ranks)

@@ -1,0 +1,234 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.nn import functional as F
+
+from tests.cases import Hook, Regressor, fit, loader, mlp, same_weights, table, trainer, with_step
+from torchsure import SUREEarlyStopping, SUREMonitor
+
+CURVES = ("df", "df_stderr", "train_mse", "risk", "noise_std", "gcv")
+
+
+def noisy_module():
+    def step(self, x, y):
+        loss = F.mse_loss(self(x + 0.01 * (random.random() + np.random.rand())), y)  # noqa: NPY002
+        self.log("loss", loss, on_epoch=True)
+        return loss
+
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    return with_step(step)(lambda: mlp(nn.BatchNorm1d(16), nn.Dropout(0.3)))
+
+
+def next_draws():
+    return random.random(), np.random.rand(), torch.rand(1).item()  # noqa: NPY002
+
+
+@pytest.mark.parametrize("make", [noisy_module, lambda: Regressor(lambda: mlp(nn.Dropout(0.3)))])
+def test_the_users_run_is_bit_identical(make, vectorize):
+    outcomes = []
+    for callbacks in ([], [SUREMonitor(vectorize=vectorize)]):
+        noisy_module()
+        module = make()
+        fitter = fit(module, loader(), *callbacks, epochs=4)
+        metrics = {
+            name: value.item() for name, value in fitter.callback_metrics.items() if "sure/" not in name
+        }
+        outcomes.append((module, metrics, next_draws()))
+        assert fitter.callbacks == callbacks
+    assert same_weights(outcomes[0][0], outcomes[1][0])
+    assert outcomes[0][1:] == outcomes[1][1:]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+@pytest.mark.parametrize("where", ["twin", "readout"])
+def test_an_interrupt_leaves_the_model_as_it_would_be(error, where, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def stop(*_, **__):
+        torch.rand(5)
+        raise KeyboardInterrupt if where == "twin" else error
+
+    def quietly(*_):
+        raise error
+
+    def run(*callbacks):
+        module = noisy_module()
+        with pytest.raises((SystemExit, error)):
+            fit(module, loader(), *callbacks)
+        return module, [part.training for part in module.modules()], next_draws()
+
+    def arm(trainer, module):
+        if trainer.global_step == 2:
+            monkeypatch.setattr(
+                "torchsure.twins." + ("twin.Twin.loss" if where == "twin" else "readout.predict"), stop
+            )
+
+    alone = run(Hook(on_train_batch_end=lambda trainer, module: trainer.global_step == 3 and quietly()))
+    watched = run(SUREEarlyStopping(vectorize=False), Hook(on_train_batch_start=arm))
+    assert same_weights(alone[0], watched[0])
+    assert alone[1:] == watched[1:]
+
+
+def test_event_files_hold_the_curves_against_epochs():
+    for batch_size in (4, 48):
+        stop, logger = SUREEarlyStopping(), TensorBoardLogger(".")
+        fit(Regressor(), loader(batch_size=batch_size), stop, logger=logger, epochs=5, log_every_n_steps=1)
+        events = EventAccumulator(logger.log_dir).Reload()
+        for name in CURVES:
+            scalars = events.Scalars(f"sure/{name}")
+            assert [scalar.step for scalar in scalars] == [0, 1, 2, 3, 4]
+            assert [scalar.value for scalar in scalars] == pytest.approx(stop.history[name], rel=1e-6)
+        assert [scalar.step for scalar in events.Scalars("loss")] == list(range(5 * 48 // batch_size))
+        assert {scalar.step for scalar in events.Scalars("sure_chosen_epoch/risk")} == {stop.best_epoch}
+        assert "custom_scalars__config__" in events.Tags()["tensors"]
+
+
+def test_other_loggers_callback_metrics_and_progress_bar():
+    monitor, logger, bar = SUREMonitor(), CSVLogger("."), TQDMProgressBar()
+    fitter = fit(Regressor(), loader(), monitor, bar, logger=logger, enable_progress_bar=True, epochs=3)
+    rows = np.genfromtxt(f"{logger.log_dir}/metrics.csv", delimiter=",", names=True, deletechars="")
+    assert rows["epoch"].tolist() == [0, 1, 2]
+    for name in CURVES:
+        assert rows[f"sure/{name}"] == pytest.approx(monitor.history[name])
+        assert fitter.callback_metrics[f"sure/{name}"] == monitor.history[name][-1]
+    assert bar.get_metrics(fitter, fitter.lightning_module)["sure/df"] == monitor.history["df"][-1]
+
+
+@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from([None, 0.3, 2.0]), st.integers(1, 5), st.integers(0, 2**40), st.integers(5, 48))
+def test_logged_values_obey_the_formulas(noise_std, num_probes, seed, batch_size):
+    monitor, module = SUREMonitor(noise_std, num_probes, seed), Regressor()
+    fit(module, loader(batch_size=batch_size), monitor, epochs=3)
+    history = monitor.history
+    x, y = table()
+    assert history["train_mse"][-1] == pytest.approx(F.mse_loss(module(x), y).item(), rel=1e-4)
+    assert history["risk"] == pytest.approx(
+        history["train_mse"] + 2 * history["noise_std"] ** 2 * history["df"] / 48
+    )
+    assert history["gcv"] == pytest.approx(history["train_mse"] / (1 - history["df"] / 48) ** 2)
+    assert not (history["df_stderr"] <= 0).any()
+
+
+def test_column_and_flat_targets_give_the_same_numbers():
+    x, y = table()
+    flat, column = SUREMonitor(), SUREMonitor()
+    fit(Regressor(), loader(x, y), flat)
+    fit(with_step(lambda self, x, y: F.mse_loss(self(x), y[:, 0]))(), loader(x, y[:, None]), column)
+    assert column.history.table == pytest.approx(flat.history.table)
+
+
+def test_both_paths_give_the_same_history():
+    stacked, general = SUREMonitor(vectorize=True), SUREMonitor(vectorize=False)
+    for monitor in (stacked, general):
+        fit(Regressor(), loader(*table(noise=0.1)), monitor, epochs=25)
+    assert (stacked.path, general.path) == ("vectorized", "general")
+    assert stacked.history.table == pytest.approx(general.history.table, rel=5e-3, abs=1e-4)
+
+
+def test_the_default_path_depends_on_the_size_of_the_network():
+    small, large = SUREMonitor(), SUREMonitor(num_probes=1)
+    fit(Regressor(), loader(), small, epochs=1)
+    fit(
+        Regressor(lambda: mlp(nn.Linear(1500, 1500), width=1500)),
+        loader(batch_size=48),
+        large,
+        epochs=1,
+        accelerator="cpu",
+    )
+    assert (small.path, large.path) == ("vectorized", "general")
+    assert "slower" in large.path_reason
+
+
+def test_readings_every_few_epochs():
+    sparse, dense = SUREMonitor(0.5, every_n_epochs=5), SUREMonitor(0.5)
+    for monitor in (sparse, dense):
+        fit(Regressor(), loader(), monitor, epochs=12)
+    assert sparse.history["epoch"].tolist() == [0, 4, 9, 11]
+    assert sparse.history["df"] == pytest.approx(dense.history["df"][[0, 4, 9, 11]])
+
+
+def test_a_noise_level_that_contradicts_the_data_is_explained():
+    monitor = SUREMonitor(1.5)
+    with pytest.warns(UserWarning, match="noise_std"):
+        fit(Regressor(), loader(*table(rows=200)), monitor, epochs=10)
+    assert monitor.history["signal_mse"][-1] < 0
+    assert "noise_std" in monitor.summary
+
+
+def poison(monitor, twins):
+    def hook(trainer, module):
+        for lane in monitor._run.lockstep.lanes[twins] if trainer.current_epoch == 2 else ():
+            lane.weights.all()[0].data.fill_(float("nan"))
+
+    return Hook(on_train_epoch_start=lambda trainer, module: trainer.current_epoch and hook(trainer, module))
+
+
+def test_a_twin_that_goes_to_nan_is_dropped(vectorize):
+    damaged, three = SUREMonitor(0.5, 4, vectorize=vectorize), SUREMonitor(0.5, 3, vectorize=vectorize)
+    with pytest.warns(UserWarning, match="a twin went to NaN in epoch 2; df now rests on the other 3"):
+        fit(Regressor(), loader(), damaged, poison(damaged, slice(4, 5)), epochs=4)
+    fit(Regressor(), loader(), three, epochs=4)
+    assert damaged.history["df"][2:] == pytest.approx(three.history["df"][2:], rel=1e-3)
+
+
+def test_with_no_twin_left_training_goes_on_and_no_risk_is_shown(vectorize):
+    def checked(self, x, y):
+        loss = F.mse_loss(self(x), y)
+        assert vectorize or loss.isfinite()
+        return loss
+
+    stop, module = SUREEarlyStopping(patience=3, vectorize=vectorize), with_step(checked)()
+    with pytest.warns(UserWarning, match="no twin is left"):
+        fit(module, loader(), stop, poison(stop, slice(1, None)), epochs=5)
+    assert np.isnan(stop.history["risk"][2:]).all()
+    assert np.isfinite(stop.history["train_mse"]).all()
+    assert stop.best_epoch is None
+    assert "No twin is left" in stop.summary
+    assert F.mse_loss(module(table()[0]), table()[1]).item() == pytest.approx(
+        stop.history["train_mse"][-1], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"noise_std": 0},
+        {"noise_std": -1.0},
+        {"noise_std": float("nan")},
+        {"noise_std": [1.0, 0.0]},
+        {"noise_std": "sigma"},
+        {"noise_std": 1.0, "error_bars": 2},
+        {"num_probes": 0},
+        {"num_probes": 2.5},
+        {"num_probes": 10**6},
+        {"seed": -1},
+        {"every_n_epochs": 0},
+        {"predict_mode": "test"},
+        {"patience": 0},
+        {"min_delta": -1},
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        SUREEarlyStopping(**arguments)
+
+
+def test_a_monitor_and_a_stop_share_one_set_of_twins():
+    monitor, stop, alone = (
+        SUREMonitor(0.5),
+        SUREEarlyStopping(patience=2),
+        SUREEarlyStopping(patience=2, noise_std=0.5),
+    )
+    trainer(monitor, stop, epochs=60).fit(Regressor(), loader())
+    trainer(alone, epochs=60).fit(Regressor(), loader())
+    assert monitor.history == stop.history == alone.history
