@@ -11,10 +11,10 @@ from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeRegressor
 
 from tests.smoothers.cases import BUILDERS, problem
-from torchsure import _refits, criteria
-from torchsure._divergence import divergence
+from torchsure import _refits, covariance, criteria, divergence
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -47,6 +47,20 @@ def test_the_lasso_spends_its_nonzero_coefficients():
         gaps.append(divergence(lasso, y, 1.0, 6, X=X, seed=seed).df - counts[-1])
     assert abs(np.mean(gaps)) < 4 * np.std(gaps) / 5 < np.mean(counts) / 4
     assert divergence(lasso, y, 1.0, X=X, exact=True).df == pytest.approx(counts[-1], abs=0.05)
+
+
+def test_probes_see_a_trees_search_and_the_derivative_that_misses_it_is_refused():
+    rng = np.random.default_rng(0)
+    X, tree = rng.normal(size=(60, 3)), DecisionTreeRegressor(max_leaf_nodes=4, random_state=0)
+    expected = covariance.simulate(tree, X[:, 0], 1.0, 300, X=X).df
+    draws = X[:, 0] + rng.normal(size=(100, 60))
+    estimates = [divergence(tree, y, 1.0, 4, X=X, seed=seed).df for seed, y in enumerate(draws)]
+    tolerance = 4 * math.hypot(expected.stderr, np.std(estimates) / 10)
+    assert abs(np.mean(estimates) - expected.value) < tolerance < expected.value / 4
+    for y in draws[:5]:
+        with pytest.raises(ValueError, match="jumps near y"):
+            divergence(tree, y, X=X, exact=True)
+    assert divergence(tree, draws[0], X=X, exact=True, step=1e-6).df == pytest.approx(4)
 
 
 def test_the_default_step_follows_the_noise_and_not_the_signal():
@@ -141,7 +155,7 @@ Y, INPUTS, LABELS = np.arange(6.0), np.arange(6.0)[:, None], [0, 1, 0, 1, 0, 1]
         (np.sort, Y, {"num_probes": 10**12}, MemoryError, "Use fewer"),
         (np.mean, Y, {}, ValueError, "fit's output has shape"),
         (lambda y: y * np.nan, Y, {}, ValueError, "fit's output holds 6 NaN"),
-        (np.floor, Y, {"exact": True, "noise_std": 1}, ValueError, "no derivative at value 0"),
+        (np.floor, Y, {"exact": True, "step": 0.01}, ValueError, "no derivative at value 0"),
         (torch.clone, torch.full((6,), 1e6), {"noise_std": 0.01}, ValueError, "lost in the rounding"),
         (Lasso(), Y, {}, TypeError, "inputs as X="),
         (np.sort, Y, {"X": INPUTS}, TypeError, "X= is for an estimator"),

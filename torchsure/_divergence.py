@@ -93,6 +93,8 @@ def divergence(
     probing = _Probing(refit, targets, refit(targets), y, n_jobs, progress)
     if steps is None:
         std = probing.pilot_noise_std(seed + 1) if std is None else std
+        if exact:
+            probing.check_continuous(std, seed)
         steps = std * (_EXACT_STEP_PER_NOISE_STD if exact else STEP_PER_NOISE_STD)
     return probing.exact(steps) if exact else probing.monte_carlo(steps, num_probes, seed)
 
@@ -108,13 +110,12 @@ class _Probing:
 
     def monte_carlo(self, steps: Array, num_probes: int, seed: int) -> Divergence:
         self._check_survives_rounding(steps)
-        keys = np.arange(self.y.size, dtype=np.uint64).reshape(self.y.shape)
 
         def probe(signs: Any) -> Any:
             return leverage_samples(signs, self.refit(self.y + steps * signs) - self.fitted, steps)
 
         per_probe, total = [], np.zeros_like(self.y)
-        all_signs = probe_signs(keys, num_probes, seed)
+        all_signs = self._signs(num_probes, seed)
         for samples in run_all(probe, all_signs, num_probes, self.n_jobs, self.progress):
             per_probe.append(samples.sum())
             total += samples
@@ -142,6 +143,27 @@ class _Probing:
         leverages = np.array(list(slopes)).reshape(self.y.shape)
         return Divergence(float(leverages.sum()), 0.0, leverages, self.fitted)
 
+    def check_continuous(self, std: Array, seed: int) -> None:
+        """Refuse a fit that jumps within the noise's reach. Its derivative misses what the jumps spend.
+
+        Along each of a few lines through y, keep halving the stretch where the fit changes most.
+        """
+        self._check_survives_rounding(_EXACT_STEP_PER_NOISE_STD * std)
+        smallest = _EXACT_STEP_PER_NOISE_STD * float(np.sqrt(np.mean(std**2)))
+        for signs in self._signs(_PILOT_PROBES, seed):
+            ends = [self.y - std * signs, self.y + std * signs]
+            fits = [self.refit(end) for end in ends]
+            for _ in range(math.ceil(math.log2(np.linalg.norm(2 * std) / smallest))):
+                middle = (ends[0] + ends[1]) / 2
+                fit = self.refit(middle)
+                calmer = int(np.linalg.norm(fits[1] - fit) < np.linalg.norm(fits[0] - fit))
+                ends[calmer], fits[calmer] = middle, fit
+            if np.linalg.norm(fits[1] - fits[0]) > 20 * smallest:
+                raise ValueError(
+                    "The fit jumps near y, as trees and subset selection do, or is random, so its derivative "
+                    "would understate df. Use exact=False, or pass step= for the bare derivative."
+                )
+
     def pilot_noise_std(self, seed: int) -> Array:
         """√(RSS/(n − df)) from a few probes. Near interpolation that is 0/0, and std(y)/2 stands in."""
         n, rss = self.y.size, float(((self.y - self.fitted) ** 2).sum())
@@ -155,6 +177,9 @@ class _Probing:
             if df < 0.9 * n:
                 std = max(math.sqrt(rss / (n - df)), floor)
         return np.full(self.y.shape, std)
+
+    def _signs(self, num_probes: int, seed: int) -> Any:
+        return probe_signs(np.arange(self.y.size, dtype=np.uint64).reshape(self.y.shape), num_probes, seed)
 
     def _check_survives_rounding(self, steps: Array) -> None:
         moved = as_array(like(self.y + steps, self.template), "y") - self.y

@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.neighbors import KNeighborsRegressor
 
-from torchsure.smoothers import KNeighbors
+from torchsure.smoothers import KNeighbors, _neighbors
 
 rng = np.random.default_rng(0)
 X, y, new = rng.normal(size=(60, 3)), rng.normal(size=60), rng.normal(size=(9, 3))
@@ -42,11 +42,14 @@ def test_a_target_df_gives_the_nearest_k(df, k):
     assert KNeighbors(X, df=df).k == k
 
 
-def test_a_large_search_stops_well_past_its_best():
+def test_a_large_search_stops_well_past_its_best(monkeypatch):
     rng = np.random.default_rng(1)
     x = rng.random(3000)
-    tuning = KNeighbors(x).tune(np.sin(40 * x) + 0.2 * rng.normal(size=3000))
+    y = np.sin(40 * x) + 0.2 * rng.normal(size=3000)
+    tuning = KNeighbors(x).tune(y)
     assert 1 < 3 * tuning.value < tuning.values.max() < 500
+    monkeypatch.setattr(_neighbors, "_MAX_NEIGHBOURS", 3000 * 2 * tuning.value)
+    assert KNeighbors(x).tune(y).value == tuning.value
 
 
 @pytest.mark.parametrize("k", [0, 61, 2.5, "3"])

@@ -47,6 +47,17 @@ def test_columns_of_very_different_sizes_keep_their_digits(alpha):
     assert_allclose(Ridge(X, alpha).matrix(), precise_ridge_matrix(X, alpha), atol=1e-12)
 
 
+@pytest.mark.parametrize("shape", [(16, 8), (9, 14)])
+@pytest.mark.parametrize("condition", [1e2, 1e4, 5e5, 1e7])
+def test_nearly_dependent_columns_keep_their_digits(shape, condition):
+    rng = np.random.default_rng(0)
+    left, values, right = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    X, y = left * np.geomspace(1, 1 / condition, len(values)) @ right, rng.normal(size=shape[0])
+    ridge, S = Ridge(X, condition**-2), precise_ridge_matrix(X, condition**-2)
+    assert_allclose(ridge.matrix(), S, atol=1e-9)
+    assert_allclose(ridge.predict(X, y), S @ y, atol=1e-8)
+
+
 def test_the_chosen_penalty_follows_the_units():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(50, 10))

@@ -25,6 +25,8 @@ from torchsure.smoothers._tuning import Evaluate, TunableSmoother
 
 # A table of this many neighbours takes about a millisecond to average.
 _CHEAP = 50_000
+# Weighing ties holds several arrays of the table's size at once.
+_MAX_NEIGHBOURS = MAX_ENTRIES // 8
 
 
 class KNeighbors(TunableSmoother):
@@ -103,6 +105,8 @@ class KNeighbors(TunableSmoother):
         for k in reversed(self._grid()):
             if k > max(4 * best, 32) and k * self.n > 5 * _CHEAP:
                 break
+            if k > 1.5 * best and (k + 2) * len(self._points) > _MAX_NEIGHBOURS:
+                break
             best = min(k, best, key=lambda k: evaluate(k)[0])
         return [best]
 
@@ -124,8 +128,16 @@ class _Neighbourhoods:
         width = min(k + 1, self._tree.n)
         if self._table[0].shape[1] < width:
             # Tuning asks for ever larger k, so leave room when a search is outgrown.
-            self._table = self._query(self._queries, max(width, 3 * self._table[0].shape[1] // 2))
-        distances, neighbours = (table[:, :width] for table in self._table)
+            roomy = min(2 * self._table[0].shape[1], _MAX_NEIGHBOURS // len(self._queries))
+            self._table = self._query(self._queries, max(width, roomy))
+        distances, neighbours = self._table[0][:, :width], self._table[1][:, :width]
+        if k < width and self._counts.max() == 1 and (np.diff(distances[:, -2:]) > 2 * self._tolerance).all():
+            starts = np.arange(0, k * len(distances) + 1, k)
+            entries = np.full(starts[-1], 1 / k), neighbours[:, :k].flatten(), starts
+            return csr_array(entries, shape=(len(distances), self._tree.n))
+        return self._weights_with_ties(k, distances, neighbours)
+
+    def _weights_with_ties(self, k: int, distances: Array, neighbours: NDArray[np.intp]) -> csr_array:
         pending, parts = np.arange(len(self._queries)), []
         while True:
             counts = self._counts[neighbours]
@@ -147,6 +159,6 @@ class _Neighbourhoods:
     def _query(self, queries: Array, width: int) -> tuple[Array, NDArray[np.intp]]:
         width = min(width, self._tree.n)
         remedy = "Use a smaller k or fewer rows; to tune, pass a grid of smaller k."
-        check_fits(len(queries), width, "The table of neighbours", remedy, MAX_ENTRIES // 8)
+        check_fits(len(queries), width, "The table of neighbours", remedy, _MAX_NEIGHBOURS)
         distances, neighbours = self._tree.query(queries, width)
         return distances.reshape(len(queries), width), neighbours.reshape(len(queries), width)

@@ -9,9 +9,8 @@ from scipy import linalg
 
 from torchsure._arrays import EPS, Array
 
-# Squaring the inputs is several times faster than an SVD. Up to this condition number of the square it keeps
-# ten digits.
-_MAX_GRAM_CONDITION = 1e6
+# A condition number up to this leaves ten digits.
+_MAX_CONDITION = 1e6
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Spectrum:
         """1 − leverage when every direction is fitted in full, and exactly 0 for rows then interpolated."""
         slack = 1 - self.intercept / len(self.basis) - self.squares.sum(axis=1)
         complete = len(self.eigenvalues) + self.intercept == len(self.basis)
-        return np.where(complete | (slack < 1e-10), 0.0, slack)
+        return np.where(complete | (slack < 1e-9), 0.0, slack)
 
     def project(self, y: Array) -> tuple[Array, Array]:
         """Return y's mean (zero without an intercept) and its coordinates in the basis."""
@@ -74,19 +73,40 @@ def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum
         raise ValueError("A column of X is too large or too small to square in float64. Rescale it.")
     design = drop_constant(inputs) if intercept else inputs
     noise = math.sqrt(len(sizes)) * (rounding + 4 * EPS * math.sqrt(max(inputs.shape)))
-    basis, eigenvalues, factors = _from_gram(design, noise * sizes.max()) or _from_svd(design, sizes, noise)
+    # Squaring X is several times faster than its SVD, and serves all but the hardest inputs.
+    basis, eigenvalues, factors = _from_gram(design, sizes, noise) or _from_svd(design, sizes, noise)
     return Spectrum(restore_constant(basis) if intercept else basis, eigenvalues, intercept), factors
 
 
-def _from_gram(design: Array, floor: float) -> tuple[Array, Array, tuple[Array, ...]] | None:
-    tall = len(design) >= design.shape[1]
-    eigenvalues, vectors = np.linalg.eigh(design.T @ design if tall else design @ design.T)
-    if not eigenvalues.size or eigenvalues[0] <= max(eigenvalues[-1] / _MAX_GRAM_CONDITION, floor**2):
+def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]] | None:
+    """Decompose the smaller of XᵀX and XXᵀ. Return None if the rank or ten digits would be in doubt."""
+    if not design.any():
         return None
-    if tall:
-        to_coefficients = vectors / np.sqrt(eigenvalues)
+    is_tall = len(design) >= design.shape[1]
+    tall = design if is_tall else design.T
+    eigenvalues, vectors = np.linalg.eigh(tall.T @ tall)
+    if weak := int((eigenvalues <= eigenvalues[-1] / _MAX_CONDITION).sum()):
+        # Squaring blurred the weakest directions. Clear them of the others, and measure them on X itself.
+        blurred, sharp = vectors[:, :weak], vectors[:, weak:]
+        blurred -= sharp @ (sharp.T @ (tall.T @ (tall @ blurred)) / eigenvalues[weak:, None])
+        _, values, turn = np.linalg.svd(tall @ blurred, full_matrices=False)
+        vectors[:, :weak], eigenvalues[:weak] = blurred @ turn.T, values**2
+    values = np.sqrt(eigenvalues)
+    real = values > max(noise * sizes.max(), values.max() / _MAX_CONDITION)
+    null = values + EPS * values.max() < noise * sizes[sizes > 0].min()
+    if not (real | null).all():
+        return None
+    eigenvalues, vectors = eigenvalues[real], vectors[:, real]
+    if is_tall:
+        to_coefficients = vectors / values[real]
         return design @ to_coefficients, eigenvalues, (to_coefficients,)
-    return vectors, eigenvalues, (design.T, vectors / eigenvalues)
+    weak = int(real[:weak].sum())
+    if not weak:
+        return vectors, eigenvalues, (tall, vectors / eigenvalues)
+    # Weak directions get huge coefficients, so even a rounding error of the strong ones must be cleared.
+    axes = tall @ (vectors / values[real])
+    axes[:, :weak] -= axes[:, weak:] @ (axes[:, weak:].T @ axes[:, :weak])
+    return vectors, eigenvalues, (axes / values[real],)
 
 
 def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]]:
