@@ -12,29 +12,37 @@ import torch
 # ruff: noqa: NPY002
 
 
-class RandomState:
-    """The global streams of Python, NumPy, torch's CPU and one device, as they are now."""
+class TorchState:
+    """Torch's streams on the CPU and on one device, as they are now."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.python = random.getstate()
-        self.numpy = np.random.get_state(legacy=False)
-        self.cpu = torch.get_rng_state()
+        self.device, self.cpu = device, torch.get_rng_state()
         on_cpu = device.type == "cpu"
         self.accelerator = None if on_cpu else torch.get_device_module(device).get_rng_state(device)
 
     def restore(self) -> None:
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None:
             torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
 
 
+class RandomState:
+    """The global streams of Python, NumPy and torch, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.python, self.numpy = random.getstate(), np.random.get_state(legacy=False)
+        self.torch = TorchState(device)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        self.torch.restore()
+
+
 @contextmanager
-def isolated(device: torch.device) -> Iterator[None]:
+def isolated(device: torch.device, torch_only: bool = False) -> Iterator[None]:
     """Put the global streams back afterwards, after an exception too."""
-    state = RandomState(device)
+    state = TorchState(device) if torch_only else RandomState(device)
     try:
         yield
     finally:

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from torchsure.data import trees
 from torchsure.data.hashing import fingerprint
-from torchsure.data.layout import to_numpy
 from torchsure.data.perturbation import NoiseUnits, Perturbation
+from torchsure.data.picture import picture_variances
 from torchsure.errors import UnsupportedSetupError
 from torchsure.history import Leverages
 from torchsure.ranks import Ranks
@@ -39,7 +38,7 @@ class Run:
         num_probes = settings.num_probes or default_num_probes(self.size)
         preflight.check_memory(module, num_probes, ranks.device)
         units = NoiseUnits(survey.census, settings.noise_std)
-        self.estimator = RiskEstimator(self._targets(units.variance))
+        self.estimator = RiskEstimator(self._targets(units))
         perturbation = Perturbation(units, num_probes, settings.seed, self.estimator.step_scale)
         self.lockstep = Lockstep(trainer, ranks, perturbation, self._obstacle(num_probes))
         self.readout = Readout(perturbation, settings.predict_mode)
@@ -68,14 +67,14 @@ class Run:
             self._changes_seen = follower.unfollowed_changes
             self._next_recheck = self._readings * _RECHECK_FACTOR
             self.survey.recheck(lockstep.lanes[0], compare=not follower.hooks_move_weights)
-        sums, leverages = self.readout(lockstep.lanes)
+        sums, leverages = self.readout(lockstep.lanes, self.survey.traits)
         if not np.isfinite(sums.rss).all():
             return {}, None
         if not np.isfinite(sums.df_squares).all():
             alive = [number for number, lane in enumerate(lockstep.lanes) if number and lane.alive]
             for number in np.array(alive)[~np.isfinite(sums.df_squares)]:
                 lockstep.retire(number, "went to NaN")
-            sums, leverages = self.readout(lockstep.lanes)
+            sums, leverages = self.readout(lockstep.lanes, self.survey.traits)
         if not len(sums.df):
             return {"train_mse": float(sums.rss.sum()) / self.size}, None
         metrics = self.estimator.update(self.trainer.current_epoch, sums)
@@ -137,14 +136,13 @@ class Run:
             )
         return not different
 
-    def _targets(self, noise_variance: float | None) -> Targets:
-        rows, layout, groups = self.survey.first, self.survey.layout, self.survey.census.groups
-        inputs = [trees.fetch(rows.batch, path) for path in layout.inputs]
-        one_input = len(inputs) == 1 and torch.is_tensor(inputs[0]) and not inputs[0].is_sparse
-        targets = to_numpy(rows.leaves[layout.targets[0]] if len(layout.targets) == 1 else rows.targets)
-        return Targets(
-            groups.count, groups.std, noise_variance, targets, to_numpy(inputs[0]) if one_input else None
-        )
+    def _targets(self, units: NoiseUnits) -> Targets:
+        census = self.survey.census
+        # Every rank must score the readings alike.
+        pilot = self.survey.ranks.gather(picture_variances(census))[0]
+        squares = (units(self.survey.first) / math.sqrt(units.variance or 1)) ** 2
+        evenness = float(squares.mean() ** 2 / (squares**2).mean()) if units.variance else 1.0
+        return Targets(census.groups.count, census.groups.std, units.variance, pilot, evenness)
 
     def _obstacle(self, num_probes: int) -> str | None:
         vectorize, survey = self.settings.vectorize, self.survey

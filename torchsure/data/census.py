@@ -46,8 +46,8 @@ class Census:
             return iter(self.cached)
         return self._as_chunks(self.layout.read(batch) for _, batch in self.data.batches(self.merge))
 
-    def repeats(self, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
-        """How many equal rows the data set has for each key."""
+    def find(self, keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """Where each key stands in ``keys`` and ``repeats``."""
         found = self.keys.searchsorted(keys)
         if not (self.keys.take(found, mode="clip") == keys).all():
             raise UnsupportedSetupError(
@@ -58,7 +58,7 @@ class Census:
                 else "A training batch holds a sample_id that is new, or whose targets have changed. SURE needs "
                 "fixed targets: augment only the inputs, and mark padding with mask=<field>."
             )
-        return self._repeats[found]
+        return found
 
     def _identify_rows(self) -> list[Rows] | None:
         """Count equal rows across ranks. Returns the rows themselves if they are few enough to keep."""
@@ -90,7 +90,7 @@ class Census:
         self._places = places[start : start + position]
         self.indices: NDArray[np.int64] = origin[counted]
         self.keys, repeats = np.unique(key[counted], return_counts=True)
-        self._repeats = repeats.astype(np.int32)
+        self.repeats = repeats.astype(np.int32)
         self.has_repeats = len(self.keys) < len(counted)
         return kept
 

@@ -32,15 +32,15 @@ class RowHasher:
         self._multipliers = lru_cache(maxsize=64)(_multipliers)
 
     def __call__(self, columns: list[Any], rows: int) -> NDArray[np.uint64]:
-        total: Any = None
+        total = np.zeros(rows, dtype=np.int64)
         for salt, column in enumerate(columns):
-            if not isinstance(column, Tensor):
-                column = _hash_names(column).to(columns[0].device)
-            words = _words(column, rows)
+            words = _words(column if isinstance(column, Tensor) else _hash_names(column), rows)
             multipliers = self._multipliers(words.shape[1:], salt, words.device)
-            hashed = (words.reshape(rows, -1) * multipliers).sum(dim=1)
-            total = hashed if total is None else total + hashed.to(total.device)
-        return total.cpu().numpy().view(np.uint64)
+            if words.is_cpu:
+                total += np.einsum("ij,j", words.numpy().reshape(rows, -1), multipliers.numpy())
+            else:
+                total += (words.reshape(rows, -1) * multipliers).sum(dim=1).cpu().numpy()
+        return total.view(np.uint64)
 
 
 def fingerprint(tensors: list[Tensor]) -> int:

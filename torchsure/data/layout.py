@@ -93,6 +93,9 @@ class Layout:
         """A batch of its own that holds other targets."""
         return trees.rebuild(rows.batch, _cloned(rows.leaves | self.target_leaves(rows, targets, copies)))
 
+    def copy_of(self, rows: Rows) -> Any:
+        return trees.rebuild(rows.batch, _cloned(rows.leaves))
+
     def predict(self, module: nn.Module, batch: Any, like: Tensor) -> Tensor:
         """The module's predictions, laid out as the targets ``like`` are."""
         if self.fields.predict_fn is not None:

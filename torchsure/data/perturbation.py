@@ -14,6 +14,7 @@ from torchsure.data.layout import Rows, RowShapes, to_numpy
 from torchsure.errors import UnsupportedSetupError
 from torchsure.probes import probe_signs
 
+_MAX_TABULATED = 2**20
 _POSITION_SALT = 1 << 32  # apart from the salts that hash rows
 
 
@@ -65,6 +66,10 @@ class Perturbation:
         self.census, self.units = units.census, units
         self.num_probes, self.seed, self.scale = num_probes, seed, scale
         self._positions = lru_cache(maxsize=64)(_positions)
+        self._table = lru_cache(maxsize=1)(self._tabulate)
+        census = self.census
+        self._tabulated = census.cached is not None and len(census.moments) == 1 and census.ranks.size == 1
+        self._tabulated &= census.size * num_probes <= _MAX_TABULATED
 
     def signs(self, rows: Rows) -> NDArray[np.int8]:
         return probe_signs(rows.keys[:, None] + self._positions(rows.shapes), self.num_probes, self.seed)
@@ -75,16 +80,28 @@ class Perturbation:
         Equal rows cannot be told apart, so they share one probe, scaled by 1/√m: their mean then moves as
         it would with m probes of their own.
         """
-        return np.sqrt(self.census.repeats(rows.keys))[:, None]
+        return np.sqrt(self.census.repeats[self.census.find(rows.keys)])[:, None]
 
     def targets(self, rows: Rows) -> Tensor:
         """The model's targets and then each twin's, as ``(1 + probes, rows, width)``."""
+        if self._tabulated and rows.shapes in self.census.moments and rows.observed is None:
+            table = self._table(self.scale)
+            return table.index_select(1, torch.from_numpy(self.census.find(rows.keys)).to(table.device))
+        return self._moved(rows)
+
+    def _moved(self, rows: Rows) -> Tensor:
         offsets = np.zeros((1 + self.num_probes, *rows.targets.shape))
         np.multiply(
             self.signs(rows), self.scale * self.units(rows) / self.root_repeats(rows), out=offsets[1:]
         )
         moved = rows.targets + torch.from_numpy(offsets).to(rows.targets)
         return moved if rows.observed is None else torch.where(rows.observed, moved, rows.targets)
+
+    def _tabulate(self, _scale: float) -> Tensor:
+        """All targets of a small training set in the order of its keys: looking up beats working out."""
+        parts = [chunk.rows for chunk in self.census.chunks()]
+        first = np.unique(np.concatenate([rows.keys for rows in parts]), return_index=True)[1]
+        return torch.cat([self._moved(rows) for rows in parts], dim=1)[:, first]
 
     def finest_scale(self, rows: Rows) -> float:
         """The scale below which the targets' floating-point type would round the step away."""

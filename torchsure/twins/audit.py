@@ -1,12 +1,12 @@
 """Checking that an unperturbed twin takes the model's step."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from torchsure.errors import UnsupportedSetupError
@@ -33,8 +33,8 @@ def distance(these: list[Tensor], those: list[Tensor]) -> tuple[float, float]:
     """The norm of the differences, and the norm of ``those``."""
     if not those:
         return 0.0, 0.0
-    norms = torch.stack(torch._foreach_norm([*torch._foreach_sub(these, those), *those])).tolist()
-    return math.hypot(*norms[: len(those)]), math.hypot(*norms[len(those) :])
+    this, that = _flatten_dense_tensors(these), _flatten_dense_tensors(those)
+    return torch.dist(this, that).item(), torch.linalg.vector_norm(that).item()
 
 
 @contextmanager

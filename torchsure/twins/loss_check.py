@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchsure.data.layout import Layout, Rows, is_copy
 from torchsure.errors import UnsupportedSetupError
 from torchsure.randomness import seeded
-from torchsure.twins.predicting import predict
+from torchsure.twins.predicting import Traits, predict
 from torchsure.twins.twin import Moment, Step, Twin
 
 _MARGIN = 1e-3
@@ -59,16 +59,16 @@ class LossCheck:
         ]
         self.coarse = trainer.precision not in ("32-true", "64-true") or device.type != "cpu"
 
-    def predictions(self, rows: Rows) -> Tensor:
-        self.scratch.go_to(self.moments[0])
-        return predict(self.scratch, self.layout, rows, self.layout.with_targets(rows, rows.targets))
+    def predictions(self, rows: Rows, draw: int = 0) -> Tensor:
+        self.scratch.go_to(self.moments[draw])
+        return predict(self.scratch, self.layout, rows, self.layout.copy_of(rows))
 
-    def predicts_from_targets(self, rows: Rows) -> bool:
-        """Whether the target field is itself an input of the prediction."""
+    def traits(self, rows: Rows) -> Traits:
         before = self.predictions(rows)
         self.scratch.go_to(self.moments[0])
         batch = self.layout.with_targets(rows, 2 * rows.targets + 1, copies=False)
-        return not torch.allclose(before, predict(self.scratch, self.layout, rows, batch), equal_nan=True)
+        target_is_input = _differ(before, predict(self.scratch, self.layout, rows, batch))
+        return Traits(target_is_input, is_random=_differ(before, self.predictions(rows, draw=1)))
 
     def slope(self, rows: Rows, targets: Tensor, draw: int = 0) -> Tensor:
         """The gradient of the loss with respect to the targets, at ``targets``."""
@@ -84,11 +84,11 @@ class LossCheck:
             )
         return mode.slope
 
-    def check_minimum(self, rows: Rows, spread: Tensor) -> None:
+    def check_minimum(self, rows: Rows, spread: Tensor, target_is_input: bool) -> None:
         """``spread`` is the targets' standard deviation at each position. This uses up the scratch twin."""
         observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
         self.slope(rows, rows.targets)  # a step may begin by constraining the weights
-        if self.predicts_from_targets(rows):
+        if target_is_input:
             self._hold_outputs()
         predictions = self.predictions(rows)
         if not predictions[observed].isfinite().all():
@@ -140,7 +140,7 @@ class LossCheck:
             if rows.targets.numel() > 1 and is_copy(tensor, rows.targets):
                 before, saved = self.predictions(rows).clone(), tensor.clone()
                 tensor.detach().mul_(2).add_(1)
-                moved = not torch.allclose(before, self.predictions(rows), equal_nan=True)
+                moved = _differ(before, self.predictions(rows))
                 tensor.detach().copy_(saved)
                 if moved:
                     raise UnsupportedSetupError(
@@ -164,3 +164,7 @@ class LossCheck:
         for part in (module, *module.children()):
             if next(part.parameters(), None) is not None:
                 part.forward = held(part, part.forward)
+
+
+def _differ(a: Tensor, b: Tensor) -> bool:
+    return not torch.allclose(a, b, rtol=1e-6, atol=0, equal_nan=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,14 @@ from torch import Tensor
 
 from torchsure.data.layout import Layout, Rows
 from torchsure.twins.twin import Twin
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a prediction depends on besides weights and inputs. Most need neither, and are read faster."""
+
+    target_is_input: bool
+    is_random: bool
 
 
 @contextmanager

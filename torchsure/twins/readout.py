@@ -11,7 +11,7 @@ from torchsure.history import Leverages
 from torchsure.probes import leverage_samples
 from torchsure.randomness import RandomState, seeded
 from torchsure.risk import Sums
-from torchsure.twins.predicting import predict, predicting
+from torchsure.twins.predicting import Traits, predict, predicting
 from torchsure.twins.twin import Twin, backstage
 
 
@@ -22,7 +22,7 @@ class Readout:
         # The same draw at every reading, for data that is augmented as it is read.
         self._random = seeded(self.ranks.device, perturbation.seed)
 
-    def __call__(self, lanes: list[Twin]) -> tuple[Sums, Leverages]:
+    def __call__(self, lanes: list[Twin], traits: Traits) -> tuple[Sums, Leverages]:
         """Sums over all ranks, with one probe for each twin that is alive."""
         alive = [number for number, twin in enumerate(lanes[1:]) if twin.alive]
         used = [lanes[0], *(lanes[number + 1] for number in alive)]
@@ -34,20 +34,26 @@ class Readout:
             self.ranks.take_first_([buffer for lane in used for buffer in lane.weights.buffers()])
             self._random.restore()
             for chunk in self.census.chunks():
-                self._add(totals, chunk, self._predictions(chunk, used, alive), alive)
+                self._add(totals, chunk, self._predictions(chunk, used, alive, traits), alive)
         flat = self.ranks.sum(np.concatenate([total.ravel() for total in totals]))
         parts = np.split(flat, np.cumsum([total.size for total in totals])[:-1])
         *sums, per_row = (part.reshape(shape) for part, shape in zip(parts, shapes, strict=True))
         return Sums(*sums), Leverages(self.census.indices, *per_row.astype(np.float32))
 
-    def _predictions(self, chunk: Chunk, lanes: list[Twin], alive: list[int]) -> NDArray[np.float64]:
+    def _predictions(
+        self, chunk: Chunk, lanes: list[Twin], alive: list[int], traits: Traits
+    ) -> NDArray[np.float64]:
         layout, rows = self.census.layout, chunk.rows
-        targets = self.perturbation.targets(rows)
-        start = RandomState(self.ranks.device)
+        targets = self.perturbation.targets(rows) if traits.target_is_input or layout.copies else None
+        start = RandomState(self.ranks.device) if traits.is_random else None
         predictions = []
         for lane, number in zip(lanes, [-1, *alive], strict=True):
-            start.restore()
-            predictions.append(predict(lane, layout, rows, layout.with_targets(rows, targets[number + 1])))
+            if start is not None:
+                start.restore()
+            batch = (
+                layout.copy_of(rows) if targets is None else layout.with_targets(rows, targets[number + 1])
+            )
+            predictions.append(predict(lane, layout, rows, batch))
         return np.where(chunk.counted, to_numpy(torch.stack(predictions)), 0)
 
     def _add(

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchsure.data.trees import Path
 from torchsure.errors import UnsupportedSetupError
+from torchsure.randomness import isolated
 from torchsure.twins import audit
 from torchsure.twins.following import Follower
 from torchsure.twins.tape import Tape
@@ -90,6 +91,7 @@ class Stack:
             for state in lane.optimizers[0].state.values():
                 state.update({key: value.clone() for key, value in state.items()})
 
+    @torch.no_grad()
     def take(self, step: Step, targets: Tensor, audited: bool) -> None:
         real = {n: p.grad for n, p in enumerate(self.follower.weights.parameters()) if p.grad is not None}
         if not real:
@@ -180,13 +182,14 @@ class Stack:
         self._programs[key] = _Program(tape, [*shared.values(), *per_lane.values()])
 
     def _run(self, program: _Program, step: Step, inputs: list[Tensor]) -> list[Tensor]:
-        with torch.no_grad():
-            torch._foreach_copy_(program.inputs, inputs)
-        if not program.tape.is_random:
-            return program.tape.run()
-        with backstage(self.ranks.device):
-            step.moment.random.restore()
-            return program.tape.run()
+        torch._foreach_copy_(program.inputs, inputs)
+        if program.tape.is_random:
+            with isolated(self.ranks.device, torch_only=True):
+                step.moment.random.torch.restore()
+                program.tape.run()
+        else:
+            program.tape.run()
+        return program.tape.outputs
 
     def _restore(self, buffers: list[Tensor]) -> None:
         for buffer, saved in zip(self.buffers, buffers, strict=True):

@@ -125,7 +125,7 @@ class Survey:
             if census.has_repeats:
                 totals = np.where(chunk.counted, to_numpy(check.predictions(chunk.rows)), 0).mean(axis=1)
                 own = chunk.places >= 0
-                found = census.keys.searchsorted(chunk.rows.keys[own])
+                found = census.find(chunk.rows.keys[own])
                 np.minimum.at(lowest, found, totals[own])
                 np.maximum.at(highest, found, totals[own])
         seen = np.isfinite(highest)
@@ -141,6 +141,6 @@ class Survey:
 
     def _check_minimum(self, check: LossCheck) -> None:
         groups = self.census.groups
-        check.check_minimum(
-            self.first, torch.from_numpy(groups.std[groups.of(self.first.shapes)]).to(self.first.targets)
-        )
+        spread = torch.from_numpy(groups.std[groups.of(self.first.shapes)]).to(self.first.targets)
+        self.traits = check.traits(self.first)
+        check.check_minimum(self.first, spread, self.traits.target_is_input)

@@ -1,10 +1,11 @@
 """Recording the tensor operations of a function once, to repeat them without Python's overhead.
 
-``make_fx`` does the same, but takes as long to trace a small step as that step takes a thousand times.
+``make_fx`` records too, but tracing a small step with it takes longer than many whole fits.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
+_WRITES_OUT = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten.sum, _aten.mean, _aten.cat)
 
 
 @dataclass
 class Operation:
     function: Any
-    args: tuple[Any, ...]
+    args: list[Any]
     kwargs: dict[str, Any]
     result: Any
 
@@ -33,34 +35,43 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.operations: list[Operation] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled while recording, and the guard against it is slow
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.lift_fresh.default:
             func = _aten.clone.default  # a literal that the step may go on to change in place
+        if func is _aten.mul.Scalar and args[1] == 1:
+            func, args = _aten.alias.default, args[:1]  # vmap scales every bias by one
         result = func(*args, **(kwargs or {}))
-        self.operations.append(Operation(func, args, kwargs or {}, result))
+        if not func.is_view and torch.Tag.inplace_view not in func.tags:
+            options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
+            self.operations.append(Operation(func, _pinned(args), options, _pinned(result)))
         return result
 
 
 class Tape:
     """The recorded operations that lead to ``outputs``.
 
-    Every tensor that the recording did not make is kept by reference, so new inputs and weights are
-    given by writing into the old ones.
+    Each writes its result where it did when recorded, so views need not be taken again. New inputs and
+    weights are given by writing into the old ones, and ``run`` overwrites ``outputs``.
     """
 
     def __init__(self, operations: list[Operation], outputs: list[Tensor]) -> None:
-        operations = _needed(_without_fixed_views(operations), outputs)
+        operations = _needed(operations, outputs)
         if any(isinstance(value, torch.Generator) for op in operations for value in op.kwargs.values()):
-            raise RuntimeError("the step draws from a generator of its own")
+            raise RuntimeError("it draws from a generator of its own")
+        self.outputs = [output.detach() for output in outputs]
         self.is_random = any(op.is_random for op in operations)
-        self.run = _as_function(operations, outputs)
-        devices = {t.device.type for op in operations for t in tensors_in(op.result)}
-        if devices == {"cuda"}:
-            self.run = _as_cuda_graph(self.run)
+        self._calls = [_as_call(op) for op in operations]
+        self._graph: torch.cuda.CUDAGraph | None = None
+        tensors = [tensor for op in operations for tensor in tensors_in(op.result)]
+        if all(tensor.is_cuda for tensor in tensors):
+            self._graph = _as_cuda_graph(self.run)
+
+    def run(self) -> None:
+        if self._graph is not None:
+            self._graph.replay()
+        else:
+            for call in self._calls:
+                call()
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -73,77 +84,67 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def _inputs(op: Operation) -> list[Tensor]:
-    return tensors_in(*op.args, *op.kwargs.values())
+def _pinned(value: Any) -> Any:
+    """The same memory in the shape that it has now, and outside autograd."""
+    if isinstance(value, list | tuple):
+        return [_pinned(item) for item in value]
+    return value.data if isinstance(value, Tensor) else value
 
 
-def _without_fixed_views(operations: list[Operation]) -> list[Operation]:
-    """A view of a tensor that is kept by reference need not be taken again."""
-    made: set[int] = set()
-    kept = []
-    for op in operations:
-        inputs = {id(tensor) for tensor in _inputs(op)}
-        if not op.function.is_view or made & inputs:
-            made |= {id(tensor) for tensor in tensors_in(op.result)} - inputs
-            kept.append(op)
-    return kept
+def _memory(*values: Any) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors_in(*values)}
 
 
 def _needed(operations: list[Operation], outputs: list[Tensor]) -> list[Operation]:
-    wanted = {id(tensor) for tensor in outputs}
-    kept = []
+    wanted, kept = _memory(outputs), []
     for op in reversed(operations):
+        read = _memory(*op.args, *op.kwargs.values())
+        # Batch norm updates its running statistics without saying so in its schema.
         has_effect = op.function._schema.is_mutable or op.is_random or "batch_norm" in op.function.name()
-        if has_effect or any(id(tensor) in wanted for tensor in tensors_in(op.result)):
-            wanted.update(id(tensor) for tensor in _inputs(op))
+        if has_effect or wanted & (_memory(op.result) - read):
+            wanted |= read
             kept.append(op)
     return kept[::-1]
 
 
-def _as_function(operations: list[Operation], outputs: list[Tensor]) -> Callable[[], list[Tensor]]:
-    """Write the operations out as straight-line Python. Values go in by name, never as text."""
-    constants: dict[str, Any] = {}
-    variables: dict[int, str] = {}
+def _as_call(op: Operation) -> Callable[[], Any]:
+    compute = partial(op.function._op, *op.args, **op.kwargs)
+    results = tensors_in(op.result)
+    if _memory(results) <= _memory(*op.args, *op.kwargs.values()):
+        return compute
+    if op.function is _aten.clone.default:
+        return partial(results[0].copy_, op.args[0])
+    if len(results) == 1 and (variant := _out_variant(op.function)):
+        return partial(variant._op, *op.args, **op.kwargs, **{variant._schema.arguments[-1].name: results[0]})
 
-    def read(value: Any) -> str:
-        if id(value) in variables:
-            return variables[id(value)]
-        if isinstance(value, list | tuple) and tensors_in(value):
-            return f"[{', '.join(map(read, value))}]"
-        constants[f"c{len(constants)}"] = value
-        return f"c{len(constants) - 1}"
+    def compute_and_copy() -> None:
+        for kept, new in zip(results, tensors_in(compute()), strict=True):
+            kept.copy_(new)
 
-    def write(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            return f"[{', '.join(map(write, value))}]"
-        return variables.setdefault(id(value), f"v{len(variables)}") if isinstance(value, Tensor) else "_"
-
-    lines = []
-    for op in operations:
-        if op.function is _aten.detach.default:
-            variables[id(op.result)] = read(op.args[0])
-            continue
-        arguments = [*map(read, op.args), *(f"{name}={read(value)}" for name, value in op.kwargs.items())]
-        call = f"{read(op.function._op)}({', '.join(arguments)})"
-        lines.append(f"{write(op.result)} = {call}")
-    lines.append(f"return [{', '.join(map(read, outputs))}]")
-    exec("def run():\n    " + "\n    ".join(lines), constants)
-    return torch.no_grad()(constants["run"])
+    return compute_and_copy
 
 
-def _as_cuda_graph(run: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
+@cache
+def _out_variant(function: Any) -> Any:
+    """The overload that writes into a given tensor, for operations known to keep that tensor's shape."""
+    packet = function.overloadpacket
+    if torch.Tag.pointwise in function.tags or packet in _WRITES_OUT:
+        wanted = [(argument.name, argument.type) for argument in function._schema.arguments]
+        for overload in (getattr(packet, name) for name in packet.overloads()):
+            arguments = overload._schema.arguments
+            if arguments and arguments[-1].is_out and [(a.name, a.type) for a in arguments[:-1]] == wanted:
+                return overload
+    return None
+
+
+def _as_cuda_graph(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
     """One launch in place of one for each operation."""
     graph = torch.cuda.CUDAGraph()
-    # The loader's pinning thread must stay free to allocate during the capture.
     with torch.cuda.stream(torch.cuda.Stream()):
+        # The loader's pinning thread must stay free to allocate during the capture.
         graph.capture_begin(capture_error_mode="thread_local")
         try:
-            outputs = run()
+            run()
         finally:
             graph.capture_end()
-
-    def replay(_keep_alive: Any = run) -> list[Tensor]:
-        graph.replay()
-        return outputs
-
-    return replay
+    return graph
