@@ -1,5 +1,6 @@
 """Saving and restoring random streams, so that the user's run never notices the twins."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,17 +27,21 @@ class TorchState:
             torch.get_device_module(self.device).set_rng_state(self.accelerator, self.device)
 
 
-class RandomState:
-    """The global streams of Python, NumPy and torch, as they are now."""
+class RandomState(TorchState):
+    """Python's and NumPy's global streams as well, which take far longer to save."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self.python, self.numpy = random.getstate(), np.random.get_state(legacy=False)
-        self.torch = TorchState(device)
 
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
-        self.torch.restore()
+        super().restore()
+
+    def moved_outside_torch(self) -> bool:
+        now = RandomState(self.device)
+        return now.python != self.python or pickle.dumps(now.numpy) != pickle.dumps(self.numpy)
 
 
 @contextmanager

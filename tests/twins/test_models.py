@@ -3,6 +3,7 @@
 import io
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -149,6 +150,12 @@ def logs_with_numpy(self, x, y):
     return F.mse_loss(self(x), y)
 
 
+def late_jitter(self, x, y):
+    if self.global_step == 0:
+        np.random.seed(0)  # noqa: NPY002
+    return F.mse_loss(self(x), y) + (self.global_step >= 5) * self.network[0].bias.sum() * np.random.rand()  # noqa: NPY002
+
+
 def changes_batch_in_place(self, x, y):
     loss = F.mse_loss(self(x.clone()), y.clone())
     x.zero_()
@@ -173,6 +180,7 @@ STEPS = {
     "branches": (branches, False),
     "branches on item": (branches_on_item, False),
     "state in an attribute": (normalised_by_running_loss, False),
+    "numpy's stream from a late step on": (late_jitter, False),
     "numpy": (logs_with_numpy, False),
 }
 
@@ -180,7 +188,9 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_step(name, vectorize):
     step, stacks = STEPS[name]
-    monitor = assert_df_matches_refit(lambda: with_step(step)(optimizer=momentum), vectorize)
+    monitor = assert_df_matches_refit(
+        lambda: with_step(step)(optimizer=momentum), vectorize, rel=0.05 if "late" in name else 2e-3
+    )
     if stacks is not None:
         assert monitor.path == ("vectorized" if stacks and vectorize else "general"), monitor.path_reason
 

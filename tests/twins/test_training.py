@@ -37,7 +37,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(name, vectorize):
     optimizer = partial(getattr(optim, name), **OPTIMIZERS[name])
-    monitor = assert_df_matches_refit(lambda: Regressor(optimizer=optimizer), vectorize)
+    monitor = assert_df_matches_refit(lambda: Regressor(optimizer=optimizer), vectorize, epochs=5)
     stacks = vectorize and name not in ("Adafactor", "LBFGS")
     assert monitor.path == ("vectorized" if stacks else "general"), monitor.path_reason
 

@@ -35,10 +35,10 @@ class RowHasher:
         total = np.zeros(rows, dtype=np.int64)
         for salt, column in enumerate(columns):
             words = _words(column if isinstance(column, Tensor) else _hash_names(column), rows)
-            multipliers = self._multipliers(words.shape[1:], salt, words.device)
             if words.is_cpu:
-                total += np.einsum("ij,j", words.numpy().reshape(rows, -1), multipliers.numpy())
+                total += words.numpy().reshape(rows, -1) @ self._multipliers(words.shape[1:], salt, None)
             else:
+                multipliers = self._multipliers(words.shape[1:], salt, words.device)
                 total += (words.reshape(rows, -1) * multipliers).sum(dim=1).cpu().numpy()
         return total.view(np.uint64)
 
@@ -59,8 +59,9 @@ def _words(column: Tensor, rows: int) -> Tensor:
     return column.view(_WORD_TYPES.get(column.element_size(), torch.int32))
 
 
-def _multipliers(shape: tuple[int, ...], salt: int, device: torch.device) -> Tensor:
-    return torch.from_numpy((position_keys(shape, salt) | np.uint64(1)).view(np.int64)).to(device)
+def _multipliers(shape: tuple[int, ...], salt: int, device: torch.device | None) -> Any:
+    odd = (position_keys(shape, salt) | np.uint64(1)).view(np.int64)
+    return odd if device is None else torch.from_numpy(odd).to(device)
 
 
 def _hash_names(names: Any) -> Tensor:

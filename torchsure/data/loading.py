@@ -17,7 +17,7 @@ from torchsure.randomness import generators_kept
 MAX_UNSIZED_SAMPLES = 200_000
 """A stream with no ``__len__`` that yields more than this is taken to be endless."""
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class TrainingSet:
@@ -39,7 +39,7 @@ class TrainingSet:
             indexed
             and type(loader.batch_sampler) is BatchSampler
             and loader.collate_fn is default_collate
-            and not any(overrides(owner, hook) for owner in hook_owners for hook in _TRANSFER_HOOKS)
+            and not any(overrides(owner, hook) for owner in hook_owners for hook in TRANSFER_HOOKS)
         )
 
     def first(self, merge: int = 1) -> Any:

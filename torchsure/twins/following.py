@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchsure.data.layout import Layout
+from torchsure.data.loading import TRANSFER_HOOKS
 from torchsure.errors import UnsupportedSetupError
 from torchsure.packages import overrides
 from torchsure.twins import attributes
@@ -20,6 +21,8 @@ from torchsure.twins.attributes import AttributeWatch, Changes
 from torchsure.twins.twin import Moment, Step, Twin, Weights, backstage, settings_of
 
 _BETWEEN_STEP_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
+
+_HARMLESS_CALLBACKS = ("TQDMProgressBar", "RichProgressBar", "ModelCheckpoint", "LearningRateMonitor")
 
 CHANGED_OUTSIDE_STEP = (
     "Something other than the optimiser and the module's training hooks changed {}, as pruning, weight "
@@ -48,6 +51,19 @@ class Follower:
         """How often a tensor attribute changed between steps. That is harmless only if nothing uses it."""
         self.set_in_step: Changes = {}
         self._hooks = [name for name in _BETWEEN_STEP_HOOKS if overrides(self.model, name)]
+        hooks = ("on_train_batch_start", "on_train_batch_end")
+        outsiders = [c for c in trainer.callbacks if not type(c).__module__.startswith("torchsure.")]
+        outsiders = [c for c in outsiders if type(c).__name__ not in _HARMLESS_CALLBACKS]
+        self.can_be_disturbed = (
+            trainer.enable_validation
+            or any(overrides(self.model, hook) for hook in ("on_train_batch_end", *TRANSFER_HOOKS))
+            or any(
+                getattr(getattr(c, hook), "__qualname__", "") != f"Callback.{hook}"
+                for c in outsiders
+                for hook in hooks
+            )
+        )
+        """Whether any code that could change the model runs between the steps of an epoch."""
         self._pending: list[_HookCall] = []
         self._watch = AttributeWatch(self.model)
         self._optimizers = list(trainer.optimizers)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from torchsure.data.perturbation import Perturbation
 from torchsure.errors import UnsupportedSetupError
+from torchsure.randomness import RandomState, TorchState
 from torchsure.ranks import Ranks
 from torchsure.twins import attributes, audit
 from torchsure.twins.following import Follower
@@ -48,17 +49,20 @@ class Lockstep:
     def begin_step(self, batch: Any, batch_idx: int) -> None:
         """Note everything that the model's step is about to use up."""
         trainer, follower = self.trainer, self.follower
-        self.settle()
-        follower.check_optimizer_state()
+        if follower.can_be_disturbed or self._untouched or not batch_idx:
+            self.settle()
+            follower.check_optimizer_state()
         self.follow_optimizers()
-        rows = self.layout.read(batch)
-        self.step = step = Step(Moment.of(trainer), rows, batch_idx, trainer.accumulate_grad_batches)
-        self._targets = self.perturbation.targets(rows)
         changed, self._changes_seen = (
             follower.unfollowed_changes > self._changes_seen,
             follower.unfollowed_changes,
         )
-        self._audited = changed or step.moment.global_step >= self._next_audit
+        self._audited = changed or trainer.global_step >= self._next_audit
+        # A tape draws only from torch's streams.
+        moment = Moment.of(trainer, RandomState if self._audited or self.stack is None else TorchState)
+        rows = self.layout.read(batch)
+        self.step = step = Step(moment, rows, batch_idx, trainer.accumulate_grad_batches)
+        self._targets = self.perturbation.targets(rows)
         if self.stack is None and self.obstacle is None and step.starts_accumulation and not self.lazy:
             self.stack = Stack(follower)
         if self._audited and self.stack is None and not self._untouched:
@@ -76,6 +80,8 @@ class Lockstep:
             )
         done = step.moment.global_step
         step.optimizes = self.trainer.global_step > done or not follower.model.automatic_optimization
+        if self._audited and step.optimizes:
+            self._next_audit = done + min(max(done, 1), audit.MAX_AUDIT_GAP)
         changes = follower.step_changes()
         if self.stack is not None and self._take_stacked(self.stack, step):
             idle = self.lanes
@@ -85,8 +91,6 @@ class Lockstep:
         for lane in idle:
             lane.output = output
             attributes.assign(lane.namespaces, changes)
-        if self._audited and step.optimizes:
-            self._next_audit = done + min(max(done, 1), audit.MAX_AUDIT_GAP)
         self.lanes[0].weights.load(follower.weights.all())
         follower.announce("on_train_batch_end", step, self._targets)
         self.step, self.lazy, self._untouched = None, False, False
@@ -136,7 +140,7 @@ class Lockstep:
     def share_state(self) -> None:
         """Make sure that each twin's own optimiser holds its state."""
         if self.stack is not None:
-            self.stack.share_state()
+            self.stack.optimizer.share_state()
 
     def _take_stacked(self, stack: Stack, step: Step) -> bool:
         try:
@@ -173,9 +177,13 @@ class Lockstep:
         control, model = self.lanes[0], self.follower.weights
         starts = zip(control.weights.parameters(), model.parameters(), strict=True)
         before = [(real if is_lazy(own) else own).detach().clone() for own, real in starts]
+        streams = None if isinstance(step.moment.random, RandomState) else RandomState(self.ranks.device)
         with audit.leaks_refused(model):
             control.take(step, self.layout.with_targets(step.rows, self._targets[0]))
-        if mismatch := audit.step_mismatch(control, model, before, audit.tolerance(self.trainer)):
+        if streams is not None and streams.moved_outside_torch():
+            # The step has just begun to draw from streams that were not saved. Judge the next one.
+            self._next_audit = 0
+        elif mismatch := audit.step_mismatch(control, model, before, audit.tolerance(self.trainer)):
             raise UnsupportedSetupError(audit.DIFFERENT_STEP.format(mismatch))
         control.module.zero_grad()
         for optimizer in control.optimizers:

@@ -5,7 +5,6 @@ paths. Lane 0 is the control. Its gradient must match the model's at every step 
 which is what makes a recorded step safe.
 """
 
-import inspect
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +14,14 @@ from torch import Tensor
 
 from torchsure.data.trees import Path
 from torchsure.errors import UnsupportedSetupError
-from torchsure.randomness import isolated
+from torchsure.randomness import TorchState, isolated
 from torchsure.twins import audit
 from torchsure.twins.following import Follower
+from torchsure.twins.stacked_optimizer import StackedOptimizer
 from torchsure.twins.tape import Tape
 from torchsure.twins.tracing import trace
-from torchsure.twins.twin import Step, Twin, backstage, settings_of
+from torchsure.twins.twin import Step, Twin, backstage
 
-_FUSED = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_COUNTERS = ("step", "mu_product", "eta", "mu")  # optimiser state that is the same in every lane
 _MAX_TAPES = 16
 _MAX_ROUNDING = 0.05  # rounding can tip one ReLU, which moves a small network's gradient by this much
 
@@ -44,11 +42,13 @@ class Stack:
         self.ranks = self.lanes[0].ranks
         self.tolerance = audit.tolerance(self.trainer)
         self.lanes[0].take_training_state(self.trainer, follower.weights)
-        columns = list(zip(*(lane.weights.all() for lane in self.lanes), strict=True))
+        columns = zip(*(lane.weights.all() for lane in self.lanes), strict=True)
         self.weights = [torch.stack(column).detach() for column in columns]
         self.buffers = self.weights[len(follower.weights.parameter_names) :]
         self.bind()
-        self.optimizer = self._stacked_optimizer(columns)
+        self.optimizer = StackedOptimizer(self.trainer, follower.weights, self.lanes, self.weights)
+        for lane in self.lanes:
+            lane.module.zero_grad()
         self.accumulated: dict[int, Tensor] = {}
         self._programs: dict[Any, _Program] = {}
         self._steps = self._traces = 0
@@ -62,28 +62,9 @@ class Stack:
                 if tensor.data_ptr() != (view := stacked[number]).data_ptr():
                     tensor.data = view.copy_(tensor)
 
-    def share_state(self) -> None:
-        """Let each lane's own optimiser see its part of the stacked state."""
-        reference = self.trainer.optimizers[0].state
-        columns = zip(
-            self.follower.weights.parameters(),
-            *(lane.weights.parameters() for lane in self.lanes),
-            strict=True,
-        )
-        for stacked, (real, *parameters) in zip(self.weights, columns, strict=False):
-            if state := self.optimizer.state.get(stacked):
-                parts = {
-                    key: value.unbind()
-                    if key not in _COUNTERS
-                    else value.to(reference[real][key]).repeat(len(self.lanes)).unbind()
-                    for key, value in state.items()
-                }
-                for number, (lane, parameter) in enumerate(zip(self.lanes, parameters, strict=True)):
-                    lane.optimizers[0].state[parameter] = {key: part[number] for key, part in parts.items()}
-
     def release(self) -> None:
         """Hand weights, gradients and optimiser state back to the lanes."""
-        self.share_state()
+        self.optimizer.share_state()
         for number, lane in enumerate(self.lanes):
             for index, tensor in enumerate(lane.weights.all()):
                 tensor.data = tensor.data.clone()
@@ -154,7 +135,9 @@ class Stack:
         if step.optimizes:
             self.ranks.average_(gradients[:count])
             if self.trainer.gradient_clip_val:
-                gradients = _with_first_lanes(self._clipped(gradients[:count], list(real)))
+                gradients = _with_first_lanes(
+                    self.optimizer.clipped(dict(zip(real, gradients, strict=False)))
+                )
         error, size = audit.distance(gradients[count:], list(real.values()))
         # Near a minimum the gradient is what is left after large terms cancel, and so is mostly rounding.
         self._largest_gradient = max(self._largest_gradient, size)
@@ -185,7 +168,7 @@ class Stack:
         torch._foreach_copy_(program.inputs, inputs)
         if program.tape.is_random:
             with isolated(self.ranks.device, torch_only=True):
-                step.moment.random.torch.restore()
+                TorchState.restore(step.moment.random)
                 program.tape.run()
         else:
             program.tape.run()
@@ -195,64 +178,17 @@ class Stack:
         for buffer, saved in zip(self.buffers, buffers, strict=True):
             buffer.copy_(saved)
 
-    def _clipped(self, gradients: list[Tensor], numbers: list[int]) -> list[Tensor]:
-        """Lightning's clipping, for each lane by itself."""
-        limit = self.trainer.gradient_clip_val
-        optimized = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        inside = [id(self.weights[number]) in optimized for number in numbers]
-        pairs = list(zip(gradients, inside, strict=True))
-        if self.trainer.gradient_clip_algorithm == "value":
-            return [g.clamp(-limit, limit) if clip else g for g, clip in pairs]
-        norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g, clip in pairs if clip]).norm(dim=0)
-        factor = (limit / (norms + 1e-6)).clamp(max=1)
-        return [g * factor.view(-1, *[1] * (g.ndim - 1)) if clip else g for g, clip in pairs]
-
     def _optimize(self, gradients: list[Tensor], real: dict[int, Tensor], audited: bool) -> None:
         control = self.lanes[0]
         before = [p.detach().clone() for p in control.weights.parameters()] if audited else []
         # With the model's own gradient, the control's update must be the model's to the last digits.
         torch._foreach_copy_(gradients[len(real) :], list(real.values()))
-        for number, gradient in zip(real, gradients, strict=False):
-            self.weights[number].grad = gradient
-        for source, group in zip(
-            control.optimizers[0].param_groups, self.optimizer.param_groups, strict=True
-        ):
-            group.update(settings_of(source), **self._implementation)
-        self.optimizer.step()
-        for number in real:
-            self.weights[number].grad = None
+        self.optimizer.step(dict(zip(real, gradients, strict=False)))
         self.accumulated = {}
         if audited and (
             mismatch := audit.step_mismatch(control, self.follower.weights, before, self.tolerance)
         ):
             raise UnsupportedSetupError(audit.DIFFERENT_STEP.format(mismatch))
-
-    def _stacked_optimizer(self, columns: list[tuple[Tensor, ...]]) -> torch.optim.Optimizer:
-        sources = [lane.optimizers[0] for lane in self.lanes]
-        kind = type(sources[0])
-        fused = kind in _FUSED and all(
-            weight.is_floating_point() for weight in self.weights if weight.requires_grad
-        )
-        self._implementation = {"fused": True, "foreach": False} if fused else {}
-        stacked = {column[0]: weight for column, weight in zip(columns, self.weights, strict=True)}
-        groups = [g | {"params": [stacked[p] for p in g["params"]]} for g in sources[0].param_groups]
-        groups = [{k: v for k, v in group.items() if k != "param_names"} for group in groups]
-        accepted = inspect.signature(kind).parameters
-        optimizer = kind(
-            groups, **{key: value for key, value in sources[0].defaults.items() if key in accepted}
-        )
-        for column, weight in zip(columns, self.weights, strict=True):
-            states = [source.state.get(p, {}) for source, p in zip(sources, column, strict=True)]
-            for key, value in states[0].items():
-                if key in _COUNTERS:
-                    optimizer.state[weight][key] = value.to(
-                        weight.device if fused else value.device, copy=True
-                    )
-                else:
-                    optimizer.state[weight][key] = torch.stack([state[key] for state in states])
-        for lane in self.lanes:
-            lane.module.zero_grad()
-        return optimizer
 
 
 def _with_first_lanes(gradients: list[Tensor]) -> list[Tensor]:

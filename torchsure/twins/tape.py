@@ -62,8 +62,8 @@ class Tape:
         self.is_random = any(op.is_random for op in operations)
         self._calls = [_as_call(op) for op in operations]
         self._graph: torch.cuda.CUDAGraph | None = None
-        tensors = [tensor for op in operations for tensor in tensors_in(op.result)]
-        if all(tensor.is_cuda for tensor in tensors):
+        results = tensors_in([op.result for op in operations])
+        if results and all(tensor.is_cuda for tensor in results):
             self._graph = _as_cuda_graph(self.run)
 
     def run(self) -> None:

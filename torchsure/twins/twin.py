@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchsure.data.layout import Rows
 from torchsure.packages import is_lightning, package_of
-from torchsure.randomness import RandomState, isolated
+from torchsure.randomness import RandomState, TorchState, isolated
 from torchsure.ranks import Ranks
 from torchsure.twins.attributes import namespaces
 from torchsure.twins.cloning import clone
@@ -25,11 +25,11 @@ class Moment:
 
     current_epoch: int
     global_step: int
-    random: RandomState
+    random: TorchState
 
     @classmethod
-    def of(cls, trainer: Any) -> "Moment":
-        return cls(trainer.current_epoch, trainer.global_step, RandomState(trainer.strategy.root_device))
+    def of(cls, trainer: Any, streams: type[TorchState] = RandomState) -> "Moment":
+        return cls(trainer.current_epoch, trainer.global_step, streams(trainer.strategy.root_device))
 
 
 @dataclass
