@@ -7,6 +7,7 @@ import pytest
 import statsmodels.api as sm
 import torch
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -99,6 +100,19 @@ def test_logistic_regression_by_monte_carlo_with_its_default_solver():
     labels = (0.5 * X[:, :4] + rng.gumbel(size=(300, 4))).argmax(axis=1)
     result = divergence(LogisticRegression(C=1e12), labels, num_probes=64, X=X)
     assert abs(result.df - 18) < 4 * result.stderr < 18 / 4
+
+
+def test_penalised_logistic_regression_on_nearly_separable_classes():
+    X, labels = load_iris(return_X_y=True)
+    model, design = LogisticRegression(C=100, solver="newton-cg", tol=1e-6), sm.add_constant(X)
+    result = divergence(model, labels, num_probes=100, X=X)
+    information = sum(
+        np.kron(np.diag(p) - np.outer(p, p), np.outer(row, row))
+        for p, row in zip(result.fitted, design, strict=True)
+    )
+    penalty = np.kron(np.eye(3), np.diag([0] + [1 / 100] * 4))
+    expected = np.trace(np.linalg.pinv(information + penalty, 1e-13) @ information)
+    assert abs(result.df - expected) < 4 * result.stderr < expected / 4
 
 
 def test_an_estimator_is_left_unfitted():

@@ -21,8 +21,8 @@ from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stde
 
 # Small enough to cross few kinks, and large enough to survive float32 and a solver's tolerance.
 _EXACT_STEP_PER_NOISE_STD = 0.01
-# The probability moved between classes. The bias grows with its square.
-_LABEL_STEP = 0.05
+# A label's own σ is √(p(1 − p)). Logistic regression is smooth, and the bias grows with the step's square.
+_STEP_PER_LABEL_STD = 0.1
 _PILOT_PROBES = 4
 
 
@@ -73,9 +73,10 @@ def divergence(
     5.0
     """
     num_probes, seed = as_count(num_probes, "num_probes", 1), as_count(seed, "seed", 0)
-    if X is not None and _is_classifier(fit):
+    has_labels = X is not None and _is_classifier(fit)
+    if has_labels:
         refit, targets = _soft_label_refit(fit, X, y)
-        step, y = _LABEL_STEP if step is None else step, targets
+        y = targets
     else:
         refit, targets = as_refit(fit, X, y), as_array(y, "y")
     if targets.ndim == 0:
@@ -91,6 +92,8 @@ def divergence(
         )
 
     probing = _Probing(refit, targets, refit(targets), y, n_jobs, progress)
+    if steps is None and has_labels:
+        steps = _STEP_PER_LABEL_STD * np.sqrt(np.maximum(probing.fitted * (1 - probing.fitted), 1e-12))
     if steps is None:
         std = probing.pilot_noise_std(seed + 1) if std is None else std
         if exact:

@@ -41,9 +41,10 @@ def test_criteria_keep_their_limit_as_a_wide_fit_nears_interpolation():
 
 
 @pytest.mark.parametrize("alpha", [1e-18, 1.0, 1e18])
-def test_columns_of_very_different_sizes_keep_their_digits(alpha):
+@pytest.mark.parametrize("rows", [14, 7])
+def test_columns_of_very_different_sizes_keep_their_digits(alpha, rows):
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(14, 7)) * 10.0 ** rng.permutation([-10, -9, 0, 0, 3, 9, 10])
+    X = rng.normal(size=(rows, 7)) * 10.0 ** rng.permutation([-10, -9, 0, 0, 3, 9, 10])
     assert_allclose(Ridge(X, alpha).matrix(), precise_ridge_matrix(X, alpha), atol=1e-12)
 
 

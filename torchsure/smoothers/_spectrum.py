@@ -79,7 +79,7 @@ def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum
 
 
 def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]] | None:
-    """Decompose the smaller of XᵀX and XXᵀ. Return None if the rank or ten digits would be in doubt."""
+    """Decompose the smaller of XᵀX and XXᵀ. Return None if the rank or the accuracy is in doubt."""
     if not design.any():
         return None
     is_tall = len(design) >= design.shape[1]
@@ -92,7 +92,9 @@ def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array,
         _, values, turn = np.linalg.svd(tall @ blurred, full_matrices=False)
         vectors[:, :weak], eigenvalues[:weak] = blurred @ turn.T, values**2
     values = np.sqrt(eigenvalues)
-    real = values > max(noise * sizes.max(), values.max() / _MAX_CONDITION)
+    # A wide X's basis is the eigenvectors themselves, which stay orthogonal further down.
+    trusted = values.max() / _MAX_CONDITION / (1 if is_tall else 100)
+    real = values > max(noise * sizes.max(), trusted)
     null = values + EPS * values.max() < noise * sizes[sizes > 0].min()
     if not (real | null).all():
         return None
