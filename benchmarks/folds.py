@@ -11,6 +11,7 @@ class Copies:
     """Copies of a network that start from its present weights and train side by side with Adam."""
 
     def __init__(self, network: nn.Module, count: int, lr: float) -> None:
+        self.network = network
         self.weights, _ = stack_module_state([network] * count)
         self.optimizer = torch.optim.Adam(self.weights.values(), lr=lr, fused=True)
         self.forward = vmap(lambda weights, inputs: functional_call(network, weights, inputs))
@@ -26,6 +27,10 @@ class Copies:
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> Tensor:
         return self.forward(self.weights, inputs)
+
+    def first(self, inputs: Tensor) -> Tensor:
+        """The first copy's predictions alone."""
+        return functional_call(self.network, {name: stack[0] for name, stack in self.weights.items()}, inputs)
 
 
 def cross_validate(
