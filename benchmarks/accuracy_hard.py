@@ -31,7 +31,7 @@ _TEST_ROWS = 2000
 
 
 def cases(quick: bool, device: str) -> list[dict[str, Any]]:
-    seeds, epochs = (2, 10) if quick else (12, 200)
+    seeds, epochs = (2, 10) if quick else (8, 200)
     return [dict(problem=problem, seed=seed, epochs=epochs) for seed in range(seeds) for problem in PROBLEMS]
 
 

@@ -13,7 +13,7 @@ from benchmarks.tables import TABLES, Split, TableNetwork, split_table
 from benchmarks.tracking import track
 
 SETTINGS = ((64, "relu", 0.001), (32, "tanh", 0.01), (128, "silu", 0.003), (64, "relu", 0.01))
-SEEDS = 5
+SEEDS = 3
 METHODS = ["torchsure", "5-fold", "hold-out", "hold-out, refit", "no stop"]
 
 

@@ -131,8 +131,8 @@ def test_smoothing_follows_a_steady_rise_and_passes_the_training_errors_jumps(ga
 def test_smoothing_damps_a_lucky_dip():
     risk = estimator(noise_std=1.0)
     for epoch in range(500):
-        risk.update(epoch, sums(300, 100, 1.0))
-    metrics = risk.update(500, sums(300, 20, 1.0))
+        risk.update(epoch, sums(300, 100, 1.0, probes=1))
+    metrics = risk.update(500, sums(300, 20, 1.0, probes=1))
     assert metrics["risk"] == pytest.approx(0.85)
     assert metrics["smoothed_risk"] == pytest.approx(1.25, abs=0.05 * (1.25 - 0.85))
 

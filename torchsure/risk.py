@@ -119,13 +119,14 @@ class RiskEstimator:
     def update(self, epoch: int, sums: Sums) -> dict[str, float]:
         """Return the reading's metrics. One that cannot be known is NaN, and is not logged."""
         n, gap = self._n, self._clock.advance(epoch)
+        fade = self._clock.fade(gap, len(sums.df))
         df, stderr, margin = df_interval(sums.df.sum(axis=1), float(sums.df_squares.mean()), n)
         train_mse = float(sums.rss.sum()) / n
         if (variance := self.targets.noise_variance) is None:
-            variance, optimism, smoothed_risk = self._with_estimated_noise(sums, gap)
+            variance, optimism, smoothed_risk = self._with_estimated_noise(sums, fade, gap)
         else:
             optimism = 2 * float(sums.covariance.mean()) / n
-            share = self._follow(0, train_mse, optimism / (2 * variance), gap)
+            share = self._follow(0, train_mse, optimism / (2 * variance), fade, gap)
             smoothed_risk = train_mse + 2 * variance * share
         return {
             "df": df,
@@ -177,13 +178,13 @@ class RiskEstimator:
         self._trends = [Trend(**trend) for trend in state["trends"]]
         self._fits = [_BestFit(**fit) for fit in state["fits"]]
 
-    def _with_estimated_noise(self, sums: Sums, gap: int) -> tuple[float, float, float]:
+    def _with_estimated_noise(self, sums: Sums, fade: float, gap: int) -> tuple[float, float, float]:
         """The mean σ², the optimism and the score to stop on, with each group at its own noise level."""
         mses = (sums.rss / self.targets.count).tolist()
         shares = (sums.df.mean(axis=0) / self.targets.count).tolist()
         variances, optimisms, scores = [], [], []
         for group, (mse, share, pilot) in enumerate(zip(mses, shares, self._pilots, strict=True)):
-            steady = self._follow(group, mse, share, gap)
+            steady = self._follow(group, mse, share, fade, gap)
             variances.append(min(self._fits[group].variance, pilot))
             optimisms.append(2 * variances[-1] * share)
             # Neither score uses the running σ̂, so all readings are compared on the same terms. Both err high.
@@ -193,9 +194,9 @@ class RiskEstimator:
         variance, optimism, score = (self._pooled(values) for values in (variances, optimisms, scores))
         return _or_nan(variance), _or_nan(optimism), _or_nan(score)
 
-    def _follow(self, curve: int, mse: float, share: float, gap: int) -> float:
+    def _follow(self, curve: int, mse: float, share: float, fade: float, gap: int) -> float:
         """Record a reading of df/n, and return its steadied value. A negative one earns no credit."""
-        steady = max(self._trends[curve].add(share, gap, self._clock.age), 0.0)
+        steady = max(self._trends[curve].add(share, fade, gap), 0.0)
         self._fits[curve].offer(mse, steady, self._clock.age)
         return steady
 

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-_MEMORY_PER_AGE = 0.2
-
 
 @dataclass
 class Clock:
@@ -19,10 +17,18 @@ class Clock:
         self.epoch, self.age = epoch, self.age + gap
         return gap
 
+    def fade(self, gap: int, num_probes: int) -> float:
+        """The weight that earlier readings keep after ``gap`` epochs.
+
+        Memory is a fifth of the run so far. It is shorter with more than two probes, because a line
+        overshoots where df levels off, and their mean needs less steadying.
+        """
+        return math.exp(-gap * max(num_probes, 2) / (0.4 * self.age))
+
 
 @dataclass
 class Trend:
-    """A straight line through the readings, whose weights fade over a fifth of the run so far.
+    """A straight line through the readings, whose weights fade over a share of the run so far.
 
     df changes ever more slowly, so the memory can grow. A line, unlike an average, does not lag.
     """
@@ -34,14 +40,13 @@ class Trend:
     value: float = 0.0
     product: float = 0.0
 
-    def add(self, value: float, gap: int, age: int) -> float:
+    def add(self, value: float, fade: float, gap: int) -> float:
         """Take in a reading, and return the line's height there."""
-        fade = math.exp(-gap / (_MEMORY_PER_AGE * age))
         self.time_squared = fade * (self.time_squared - 2 * gap * self.time + gap**2 * self.weight)
         self.time = fade * (self.time - gap * self.weight)
         self.product = fade * (self.product - gap * self.value)
         self.weight, self.value = fade * self.weight + 1, fade * self.value + value
         determinant = self.weight * self.time_squared - self.time**2
-        if determinant <= 0:
+        if determinant < 1e-12:
             return value
         return (self.time_squared * self.value - self.time * self.product) / determinant
