@@ -17,7 +17,7 @@ from torchsure._arrays import (
     precision,
 )
 from torchsure._refits import Refit, as_refit, fitted_copy, run_all
-from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, probe_signs
+from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, position_keys, probe_signs
 
 # Small enough to cross few kinks, and large enough to survive float32 and a solver's tolerance.
 _EXACT_STEP_PER_NOISE_STD = 0.01
@@ -182,7 +182,7 @@ class _Probing:
         return np.full(self.y.shape, std)
 
     def _signs(self, num_probes: int, seed: int) -> Any:
-        return probe_signs(np.arange(self.y.size, dtype=np.uint64).reshape(self.y.shape), num_probes, seed)
+        return probe_signs(position_keys((self.y.size,), 0).reshape(self.y.shape), num_probes, seed)
 
     def _check_survives_rounding(self, steps: Array) -> None:
         moved = as_array(like(self.y + steps, self.template), "y") - self.y

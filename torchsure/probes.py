@@ -23,10 +23,19 @@ def scramble(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return keys ^ (keys >> np.uint64(31))
 
 
+def position_keys(shape: tuple[int, ...], salt: int) -> NDArray[np.uint64]:
+    """A flat key per position, which stays the same when any axis is padded at its end."""
+    keys = scramble(np.array([salt + 1], dtype=np.uint64))
+    for size in shape:
+        keys = scramble(keys[:, None] + np.arange(1, size + 1, dtype=np.uint64)).ravel()
+    return keys
+
+
 def probe_signs(keys: NDArray[np.uint64], num_probes: int, seed: int) -> NDArray[np.int8]:
     """Return ±1 of shape ``(num_probes, *keys.shape)``.
 
-    A sign depends only on its key, its probe and the seed, so none has to be stored.
+    A sign depends only on its key, its probe and the seed, so none has to be stored. Keys must look
+    random, as hashes and ``position_keys`` do: consecutive ones give correlated probes.
     """
     streams = [(((seed << 20) + word + 1) * _GOLDEN) % 2**64 for word in range(-(-num_probes // 64))]
     words = scramble(keys.reshape(-1, 1) + np.array(streams, dtype=np.uint64))

@@ -15,9 +15,10 @@ from torchsure.history import Leverages
 from torchsure.ranks import Ranks
 from torchsure.risk import RiskEstimator, Targets, default_num_probes
 from torchsure.settings import Settings
-from torchsure.twins import choosing, preflight, snapshots
+from torchsure.twins import choosing, preflight, snapshots, tuning
 from torchsure.twins.lockstep import Lockstep
 from torchsure.twins.readout import Readout
+from torchsure.twins.shrinking import shrink
 from torchsure.twins.survey import Survey
 
 _SAMPLE_KEYS = 64  # enough of the rows' keys to tell whether two training sets overlap
@@ -40,7 +41,7 @@ class Run:
         units = NoiseUnits(survey.census, settings.noise_std)
         self.estimator = RiskEstimator(self._targets(units))
         perturbation = Perturbation(units, num_probes, settings.seed, self.estimator.step_scale)
-        self.lockstep = Lockstep(trainer, ranks, perturbation, self._obstacle(num_probes))
+        self.lockstep = Lockstep(trainer, ranks, perturbation, *self._path(num_probes))
         self.readout = Readout(perturbation, settings.predict_mode)
         self.resumed = False
         """Whether this continues the saved run's epochs, and not merely its weights."""
@@ -84,17 +85,13 @@ class Run:
     def _shrink(self) -> None:
         scale = max(self.estimator.step_scale, self._finest_scale)
         if scale < self.lockstep.perturbation.scale:
-            self.lockstep.shrink(scale)
+            shrink(self.lockstep, scale)
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None if the model has moved in a way that the twins have not, as in the middle of a step."""
+        """None if an interrupt has left the model and the twins at different steps."""
         lockstep = self.lockstep
-        if lockstep.lazy:
+        if not lockstep.settle_for_saving():
             return None
-        if lockstep.step is not None and lockstep.follower.changed_weights():
-            return None
-        if lockstep.follower.changed_weights(exact=False):
-            lockstep.settle()
         return {
             "identity": self._identity,
             "sample_keys": torch.from_numpy(self.survey.census.keys[:_SAMPLE_KEYS].view(np.int64).copy()),
@@ -144,17 +141,20 @@ class Run:
         evenness = float(squares.mean() ** 2 / (squares**2).mean()) if units.variance else 1.0
         return Targets(census.groups.count, census.groups.std, units.variance, pilot, evenness)
 
-    def _obstacle(self, num_probes: int) -> str | None:
-        vectorize, survey = self.settings.vectorize, self.survey
-        if vectorize is False:
-            return "vectorize=False"
-        pays = vectorize or choosing.stacking_pays(
-            survey.work, survey.weights, num_probes, survey.ranks.device
-        )
-        obstacle = choosing.obstacle(self.trainer) or (
-            None if pays else "stacking would be slower for this network"
-        )
-        return next(filter(None, survey.ranks.gather(obstacle)), None)
+    def _path(self, num_probes: int) -> tuple[str | None, tuning.Tuning]:
+        """Why the twins are not to be stacked, if they are not, and how else to speed them up."""
+        vectorize, survey, trainer = self.settings.vectorize, self.survey, self.trainer
+        device = survey.ranks.device
+        obstacle = "vectorize=False" if vectorize is False else choosing.obstacle(trainer)
+        faster = None
+        if not (
+            obstacle or vectorize or choosing.stacking_pays(survey.work, survey.weights, num_probes, device)
+        ):
+            obstacle = "stacking would be slower for this network"
+            if device.type == "cpu" and not any(map(is_lazy, trainer.lightning_module.parameters())):
+                faster = tuning.candidate(trainer.lightning_module, trainer.optimizers[0])
+                faster = faster if survey.same_when_tuned(faster) else None
+        return survey.ranks.gather((obstacle, faster))[0]
 
 
 def weights_fingerprint(module: torch.nn.Module) -> int:

@@ -69,7 +69,8 @@ def test_an_interrupt_leaves_the_model_as_it_would_be(error, where, monkeypatch)
     def arm(trainer, module):
         if trainer.global_step == 2:
             monkeypatch.setattr(
-                "torchsure.twins." + ("twin.Twin.loss" if where == "twin" else "readout.predict"), stop
+                "torchsure.twins." + ("twin.Twin.loss" if where == "twin" else "readout.leverage_samples"),
+                stop,
             )
 
     alone = run(Hook(on_train_batch_end=lambda trainer, module: trainer.global_step == 3 and quietly()))

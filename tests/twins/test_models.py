@@ -1,6 +1,5 @@
 """Every kind of layer and step gives the df that refitting gives."""
 
-import io
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,8 @@ from torch.nn import functional as F
 from tests.cases import ACCELERATOR, Regressor, fit, loader, mlp, table, with_step
 from tests.oracles import assert_df_matches_refit
 from torchsure import SUREMonitor
+from torchsure.twins.packing import unbundle
+from torchsure.twins.tuning import tune
 
 
 class Sequence(nn.Module):
@@ -150,12 +151,6 @@ def logs_with_numpy(self, x, y):
     return F.mse_loss(self(x), y)
 
 
-def late_jitter(self, x, y):
-    if self.global_step == 0:
-        np.random.seed(0)  # noqa: NPY002
-    return F.mse_loss(self(x), y) + (self.global_step >= 5) * self.network[0].bias.sum() * np.random.rand()  # noqa: NPY002
-
-
 def changes_batch_in_place(self, x, y):
     loss = F.mse_loss(self(x.clone()), y.clone())
     x.zero_()
@@ -180,7 +175,6 @@ STEPS = {
     "branches": (branches, False),
     "branches on item": (branches_on_item, False),
     "state in an attribute": (normalised_by_running_loss, False),
-    "numpy's stream from a late step on": (late_jitter, False),
     "numpy": (logs_with_numpy, False),
 }
 
@@ -188,11 +182,61 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_step(name, vectorize):
     step, stacks = STEPS[name]
-    monitor = assert_df_matches_refit(
-        lambda: with_step(step)(optimizer=momentum), vectorize, rel=0.05 if "late" in name else 2e-3
-    )
+    monitor = assert_df_matches_refit(lambda: with_step(step)(optimizer=momentum), vectorize)
     if stacks is not None:
         assert monitor.path == ("vectorized" if stacks and vectorize else "general"), monitor.path_reason
+
+
+def test_a_step_that_starts_to_draw_from_numpy_late():
+    """The stacked path saves only torch's streams, so for a few steps twins draw their own: noise, not bias."""
+
+    def step(self, x, y):
+        return F.mse_loss(self(x), y) * (np.random.rand() if self.global_step >= 5 else 1)  # noqa: NPY002
+
+    stacked, general = SUREMonitor(0.5, 64, vectorize=True), SUREMonitor(0.5, 64, vectorize=False)
+    for monitor in (stacked, general):
+        np.random.seed(0)  # noqa: NPY002
+        fit(with_step(step)(optimizer=momentum), loader(), monitor, epochs=10)
+    assert stacked.path == "general"
+    assert stacked.history["df"][-1] == pytest.approx(
+        general.history["df"][-1], abs=stacked.history["df_stderr"][-1]
+    )
+
+
+class Picture(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(1, 4, 3, padding=1), middle, nn.Tanh(), nn.Conv2d(4, 2, 3, padding=1)
+        )
+        self.head = nn.Linear(12, 1)
+
+    def forward(self, x):
+        return self.head(self.layers(x.view(-1, 1, 2, 3)).flatten(1))
+
+
+class Viewing(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1).view(x.shape)
+
+
+@pytest.mark.skipif(ACCELERATOR != "cpu", reason="large twins are tuned only on a CPU")
+@pytest.mark.parametrize(
+    ("network", "tuning"),
+    [
+        (mlp, "fused"),
+        (lambda: Picture(nn.BatchNorm2d(4, affine=False, momentum=1.0)), "channels last"),
+        (lambda: Picture(nn.Dropout(0.3)), None),
+        (lambda: Picture(Viewing()), None),
+    ],
+)
+def test_large_twins_take_a_faster_form_only_where_it_is_the_same_step(network, tuning, monkeypatch):
+    monkeypatch.setattr("torchsure.twins.choosing.stacking_pays", lambda *_: False)
+    used = set()
+    monkeypatch.setattr("torchsure.twins.lockstep.tune", lambda twin, how: used.add(how) or tune(twin, how))
+    optimizer = momentum if tuning == "channels last" else None
+    assert_df_matches_refit(lambda: Regressor(network, optimizer), None)
+    assert used == {tuning} - {None}
 
 
 class WithMetrics(Regressor):
@@ -301,9 +345,7 @@ def test_unperturbed_twin_equals_the_model(monkeypatch):
     monkeypatch.setattr("torchsure.run.Run.read", lambda self: ({}, None))
     module = Regressor(lambda: mlp(nn.BatchNorm1d(16), nn.Dropout(0.3)))
     fit(module, loader(*table()), monitor, epochs=5, gradient_clip_val=0.5, accumulate_grad_batches=2)
-    buffer = io.BytesIO()
-    torch.save(monitor.state_dict(), buffer)
-    twins = torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)["run"]["twins"]["weights"]["tensors"]
+    twins = unbundle(monitor.state_dict())["run"]["twins"]["weights"]["tensors"]
     for name, tensor in module.state_dict().items():
         assert torch.equal(twins[name][1], tensor)
         assert torch.equal(twins[name][2], tensor)

@@ -41,19 +41,21 @@ class SUREEarlyStopping(SUREMonitor):
         """The epoch after which this callback stopped training, or None if it did not."""
         return self._results()._stopped_epoch
 
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        rule = self._saved_rule if self.rule is None else self.rule.state_dict()
-        return state and state | {
-            "rule": rule,
+    def _state(self) -> dict[str, Any]:
+        own = {
+            "rule": self._rule_state(),
             "best_weights": self._best_weights,
             "stopped_epoch": self._stopped_epoch,
         }
+        return super()._state() | own
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.rule, self._saved_rule = None, state_dict["rule"]
-        self._best_weights, self._stopped_epoch = state_dict["best_weights"], state_dict["stopped_epoch"]
+    def _load_state(self, state: dict[str, Any]) -> None:
+        super()._load_state(state)
+        self.rule, self._saved_rule = None, state["rule"]
+        self._best_weights, self._stopped_epoch = state["best_weights"], state["stopped_epoch"]
+
+    def _rule_state(self) -> dict[str, Any] | None:
+        return self._saved_rule if self.rule is None else self.rule.state_dict()
 
     def _clear_results(self) -> None:
         super()._clear_results()
@@ -64,7 +66,7 @@ class SUREEarlyStopping(SUREMonitor):
         self._stop_reason: str | None = None
 
     def _on_start(self, run: Run) -> None:
-        saved = self._saved_rule if self.rule is None else self.rule.state_dict()
+        saved = self._rule_state()
         self.rule = StopRule(run.size, self.patience, self.min_delta)
         if saved is not None:
             self.rule.load_state_dict(saved)

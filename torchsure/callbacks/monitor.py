@@ -3,6 +3,7 @@
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -18,11 +19,19 @@ from torchsure.run import Run, weights_fingerprint
 from torchsure.settings import Settings
 from torchsure.twins import preflight
 from torchsure.twins.following import CHANGED_OUTSIDE_STEP
+from torchsure.twins.packing import bundle, unbundle
 
 STATE_VERSION = 1
 
 
-class SUREMonitor(Callback):
+class _FewHooks(Callback):
+    """Lightning skips a hook that is None. Calling empty ones would cost 3% of a small network's step."""
+
+    on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
+    on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
+
+class SUREMonitor(_FewHooks):
     """Logs a regression network's degrees of freedom (df), training error and SURE after each epoch.
 
     Hidden twins of the model train beside it on slightly perturbed targets, and df is how far their
@@ -172,17 +181,27 @@ class SUREMonitor(Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._run is not None and not isinstance(exception, UnsupportedSetupError):
-            self._saved_run = self._run.state_dict()
+            with suppress(UnsupportedSetupError):  # the user's own error matters more
+                self._saved_run = self._run.state_dict()
         self._leave(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        run = self._saved_run if self._run is None else self._run.state_dict()
-        if self._leader is not self or (run is None and not self._history.num_readings):
+        if self._leader is not self or not (self._run or self._saved_run or self._history.num_readings):
             return {}
+        return {"version": STATE_VERSION, **bundle(self._state())}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("version") != STATE_VERSION:
+            raise UnsupportedSetupError(
+                f"The checkpoint's torchsure state has version {state_dict.get('version')}, and this "
+                f"torchsure reads version {STATE_VERSION}. Upgrade torchsure."
+            )
+        self._load_state(unbundle(state_dict))
+
+    def _state(self) -> dict[str, Any]:
         leverages = self._leverages and {k: torch.from_numpy(v) for k, v in vars(self._leverages).items()}
         return {
-            "version": STATE_VERSION,
-            "run": run,
+            "run": self._saved_run if self._run is None else self._run.state_dict(),
             "history": torch.from_numpy(self._history.table.copy()),
             "best_epoch": self._history.best_epoch,
             "leverages": leverages,
@@ -190,19 +209,14 @@ class SUREMonitor(Callback):
             "summary": self._summary,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
-            raise UnsupportedSetupError(
-                f"The checkpoint's torchsure state has version {state_dict.get('version')}, and this torchsure "
-                f"reads version {STATE_VERSION}. Upgrade torchsure."
-            )
+    def _load_state(self, state: dict[str, Any]) -> None:
         # The optimisers are restored after the callbacks, so the twins wait for the first batch.
-        self._saved_run = state_dict["run"]
-        self._history = History(state_dict["history"].cpu().numpy(), state_dict["best_epoch"])
-        leverages = state_dict["leverages"]
+        self._saved_run = state["run"]
+        self._history = History(state["history"].cpu().numpy(), state["best_epoch"])
+        leverages = state["leverages"]
         self._leverages = leverages and Leverages(**{k: v.cpu().numpy() for k, v in leverages.items()})
-        self._path, self._path_reason = state_dict["path"]
-        self._summary = state_dict["summary"]
+        self._path, self._path_reason = state["path"]
+        self._summary = state["summary"]
 
     def _on_reading(
         self, trainer: Any, run: Run, metrics: dict[str, float], leverages: Leverages | None
@@ -262,8 +276,10 @@ class SUREMonitor(Callback):
         self._run = self._user_callbacks = None
 
 
-class _BeforeStep(Callback):
+class _BeforeStep(_FewHooks):
     """Stands last in the list of callbacks while training runs."""
+
+    on_train_batch_end = None  # type: ignore[assignment]
 
     def __init__(self, monitor: SUREMonitor) -> None:
         self.monitor = monitor

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchsure.data import trees
 from torchsure.data.trees import Path
 from torchsure.errors import UnsupportedSetupError
+from torchsure.packages import overrides
 
 Field = int | str
 
@@ -62,15 +63,10 @@ def _default_target(batch: Any, reserved: list[Path]) -> list[Path]:
     return [(free[-1],)] if len(free) == 1 or (len(free) == 2 and isinstance(batch, list | tuple)) else []
 
 
-def network_of(module: nn.Module) -> nn.Module:
-    """The module itself or, when it defines no ``forward``, its only child that has weights."""
-    for cls in type(module).__mro__:
-        if "forward" in vars(cls):
-            if cls.__name__ not in ("LightningModule", "Module"):
-                return module
-            break
-    networks = [child for child in module.children() if next(child.parameters(), None) is not None]
-    return networks[0] if len(networks) == 1 else module
+def network_name(module: nn.Module) -> str:
+    """Empty for the module itself or, when it defines no ``forward``, its only child that has weights."""
+    names = [name for name, child in module.named_children() if next(child.parameters(), None) is not None]
+    return names[0] if len(names) == 1 and not overrides(module, "forward") else ""
 
 
 def find_inputs(
@@ -79,7 +75,7 @@ def find_inputs(
     """The arguments of ``forward``. The loss check later confirms that this guess is the step's own."""
     if fields.inputs is not None:
         return fields.paths(batch, "inputs")
-    parameters = inspect.signature(network_of(module).forward).parameters.values()
+    parameters = inspect.signature(module.get_submodule(network_name(module)).forward).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     members = trees.children(batch) or {}
     taken = {path[:1] for path in targets} | set(reserved)

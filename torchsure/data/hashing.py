@@ -12,17 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchsure.probes import scramble
+from torchsure.probes import position_keys
 
 _WORD_TYPES = {1: torch.uint8, 2: torch.int16}
-
-
-def position_keys(shape: tuple[int, ...], salt: int) -> NDArray[np.uint64]:
-    """A flat key per position, which stays the same when any axis is padded at its end."""
-    keys = scramble(np.array([salt + 1], dtype=np.uint64))
-    for size in shape:
-        keys = scramble(keys[:, None] + np.arange(1, size + 1, dtype=np.uint64)).ravel()
-    return keys
 
 
 class RowHasher:
@@ -35,23 +27,25 @@ class RowHasher:
         total = np.zeros(rows, dtype=np.int64)
         for salt, column in enumerate(columns):
             words = _words(column if isinstance(column, Tensor) else _hash_names(column), rows)
-            if words.is_cpu:
-                total += words.numpy().reshape(rows, -1) @ self._multipliers(words.shape[1:], salt, None)
-            else:
+            if isinstance(words, Tensor):
                 multipliers = self._multipliers(words.shape[1:], salt, words.device)
                 total += (words.reshape(rows, -1) * multipliers).sum(dim=1).cpu().numpy()
+            else:
+                total += words.reshape(rows, -1) @ self._multipliers(words.shape[1:], salt, None)
         return total.view(np.uint64)
 
 
 def fingerprint(tensors: list[Tensor]) -> int:
     """A checksum that tells one set of weights from another, the same on every device."""
-    sums = [
-        _words(tensor.detach().reshape(1, -1), 1).sum().cpu() for tensor in tensors if not tensor.is_sparse
-    ]
-    return hash(tuple(torch.stack(sums).tolist())) if sums else 0
+    words = [_words(tensor.detach().reshape(1, -1), 1) for tensor in tensors if not tensor.is_sparse]
+    return hash(tuple(int(part.sum()) for part in words))
 
 
-def _words(column: Tensor, rows: int) -> Tensor:
+def _words(column: Tensor, rows: int) -> Any:
+    """The column's bits as integers: an array where NumPy can take it, which is quicker for small batches."""
+    if column.is_cpu and column.element_size() >= 4:
+        array = np.ascontiguousarray(column.numpy(force=True))
+        return (array if array.ndim > 1 and len(array) == rows else array.reshape(rows, -1)).view(np.int32)
     if column.ndim < 2 or len(column) != rows:
         column = column.reshape(rows, -1)
     if column.stride(-1) != 1:

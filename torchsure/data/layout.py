@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchsure.data import trees
-from torchsure.data.fields import Fields, find_inputs, find_targets, network_of
+from torchsure.data.fields import Fields, find_inputs, find_targets, network_name
 from torchsure.data.hashing import RowHasher
 from torchsure.data.trees import Path
 from torchsure.errors import UnsupportedSetupError
@@ -40,6 +40,7 @@ class Layout:
         self.mask, self.error_bars, self.sample_id = (paths[0] if paths else None for paths in roles.values())
         reserved = [path for paths in roles.values() for path in paths]
         self.targets = find_targets(batch, fields, reserved)
+        self.network = network_name(module)
         self.inputs = find_inputs(batch, fields, module, self.targets, reserved)
         leaves = trees.flatten(batch)
         # Unbatched samples, such as one picture, have no axis of rows.
@@ -54,8 +55,7 @@ class Layout:
         self._hash = RowHasher()
 
     def read(self, batch: Any) -> Rows:
-        """Take a batch apart. The tensors are copied, since a step may change them in place."""
-        leaves = _cloned(trees.flatten(batch))
+        leaves = trees.flatten(batch)
         tensors = [leaves[path] for path in self.targets]
         count = 1 if self.one_row else len(tensors[0])
         if not self.one_row and any(tensor.shape[:1] != (count,) for tensor in tensors):
@@ -75,33 +75,36 @@ class Layout:
             tensors = [part.reshape(count, *shape) for part, shape in zip(parts, shapes, strict=True)]
         keys = self._hash([*tensors, *self._identifying(leaves, count)], count)
         error_bars = self._spread(leaves, self.error_bars, "error_bars", count)
-        return Rows(trees.rebuild(batch, leaves), leaves, shapes, targets, observed, error_bars, keys)
+        return Rows(batch, leaves, shapes, targets, observed, error_bars, keys)
 
-    def target_leaves(self, rows: Rows, targets: Tensor, copies: bool = True) -> dict[Path, Tensor]:
-        """The leaves that hold ``targets``, which has shape ``(..., rows, width)``."""
-        widths = [math.prod(shape) for shape in rows.shapes]
-        split = targets.split(widths, dim=-1) if len(widths) > 1 else [targets]
+    def target_leaves(
+        self, leaves: dict[Path, Any], targets: Tensor, copies: bool = True
+    ) -> dict[Path, Tensor]:
+        """What replaces ``leaves`` in a batch that holds ``targets``, which has shape ``(..., rows, width)``."""
+        split = [targets]
+        if len(self.targets) > 1:
+            split = list(
+                targets.split([leaves[path].numel() // targets.shape[-2] for path in self.targets], dim=-1)
+            )
         parts = dict(zip(self.targets, split, strict=True))
         if copies:
             parts |= {path: parts[target].clone() for path, target in self.copies.items()}
+        lanes = targets.shape[:-2]
         return {
-            path: part.reshape(targets.shape[:-2] + rows.leaves[path].shape).to(rows.leaves[path].dtype)
+            path: part.reshape(lanes + leaves[path].shape).to(leaves[path].dtype)
             for path, part in parts.items()
         }
 
     def with_targets(self, rows: Rows, targets: Tensor, copies: bool = True) -> Any:
         """A batch of its own that holds other targets."""
-        return trees.rebuild(rows.batch, _cloned(rows.leaves | self.target_leaves(rows, targets, copies)))
-
-    def copy_of(self, rows: Rows) -> Any:
-        return trees.rebuild(rows.batch, _cloned(rows.leaves))
+        return trees.cloned(rows.batch, self.target_leaves(rows.leaves, targets, copies))
 
     def predict(self, module: nn.Module, batch: Any, like: Tensor) -> Tensor:
         """The module's predictions, laid out as the targets ``like`` are."""
         if self.fields.predict_fn is not None:
             output = self.fields.predict_fn(module, batch)
         else:
-            output = network_of(module)(*(trees.fetch(batch, path) for path in self.inputs))
+            output = module.get_submodule(self.network)(*(trees.fetch(batch, path) for path in self.inputs))
         parts = [leaf for leaf in trees.flatten(output).values() if isinstance(leaf, Tensor)]
         parts = parts[: len(self.targets)]
         if sum(part.numel() for part in parts) != like.numel() or any(p.numel() % len(like) for p in parts):
@@ -172,7 +175,3 @@ def _fits(shape: torch.Size, target: torch.Size) -> bool:
 def _side_by_side(tensors: list[Tensor], rows: int) -> Tensor:
     flat = [tensor.reshape(rows, -1) for tensor in tensors]
     return flat[0] if len(flat) == 1 else torch.cat(flat, dim=1)
-
-
-def _cloned(leaves: dict[Path, Any]) -> dict[Path, Any]:
-    return {path: leaf.clone() if isinstance(leaf, Tensor) else leaf for path, leaf in leaves.items()}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, TensorDataset, default_collate
 
+from torchsure.data import trees
 from torchsure.data.sampling import Indices, reachable_batches
 from torchsure.errors import UnsupportedSetupError
 from torchsure.packages import overrides
@@ -112,4 +113,4 @@ class TrainingSet:
         hook = "on_before_batch_transfer"
         owner = trainer.datamodule if overrides(trainer.datamodule, hook) else trainer.lightning_module
         batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        return trees.cloned(trainer.strategy.batch_to_device(batch, dataloader_idx=0))

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsure.data.census import Census
-from torchsure.data.hashing import position_keys
 from torchsure.data.layout import Rows, RowShapes, to_numpy
 from torchsure.errors import UnsupportedSetupError
-from torchsure.probes import probe_signs
+from torchsure.probes import position_keys, probe_signs
 
 _MAX_TABULATED = 2**20
 _POSITION_SALT = 1 << 32  # apart from the salts that hash rows

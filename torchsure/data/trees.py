@@ -58,6 +58,12 @@ def rebuild(node: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
     return result
 
 
+def cloned(batch: Any, replacements: Mapping[Path, Tensor] | None = None) -> Any:
+    """A batch with tensors of its own, which a step may change in place."""
+    leaves = flatten(batch) | dict(replacements or {})
+    return rebuild(batch, {path: leaf.clone() for path, leaf in leaves.items() if isinstance(leaf, Tensor)})
+
+
 def fetch(node: Any, path: Path) -> Any:
     for key in path:
         node = (children(node) or {})[key]

@@ -10,17 +10,12 @@ from torch._utils import _flatten_dense_tensors
 from torch.nn.parameter import is_lazy
 
 from torchsure.errors import UnsupportedSetupError
+from torchsure.randomness import RandomState
+from torchsure.twins.steps import ModelStep
 from torchsure.twins.twin import Twin, Weights
 
-MAX_AUDIT_GAP = 64
-"""Audits fall on optimiser steps 0, 1, 2, 4, 8, … and then this many steps apart."""
-
-DIFFERENT_STEP = (
-    "An unperturbed copy of the model did not take the model's own step ({}), so the twins would measure "
-    "another procedure. The usual causes are a callback that edits gradients or weights, a hook on a "
-    "tensor or on the optimiser, and state kept outside the module or in a plain tensor attribute. Move the "
-    "edit into the module's hooks, and keep the state in a buffer."
-)
+MAX_AUDIT_GAP = 128
+"""Audits fall on optimiser steps 0, 1, 4, 16, 64 and then this many steps apart."""
 
 
 def tolerance(trainer: Any) -> float:
@@ -55,8 +50,33 @@ def leaks_refused(model: Weights) -> Iterator[None]:
             handle.remove()
 
 
+def audit_step(control: Twin, model: Weights, step: ModelStep, limit: float) -> None:
+    """Take the model's latest step with the control, which stands where the model stood before it."""
+    starts = zip(control.weights.parameters(), model.parameters(), strict=True)
+    before = [(real if is_lazy(own) else own).detach().clone() for own, real in starts]
+    unsaved = None if isinstance(step.moment.random, RandomState) else RandomState(control.ranks.device)
+    with leaks_refused(model):
+        control.take(step, step.batch_for(0))
+    # A step that has just begun to draw from streams that were not saved is judged the next time.
+    if unsaved is None or not unsaved.moved_outside_torch():
+        check_same_step(control, model, before, limit)
+    control.module.zero_grad()
+    for optimizer in control.optimizers:
+        optimizer.state.clear()
+
+
+def check_same_step(control: Twin, model: Weights, before: list[Tensor], limit: float) -> None:
+    if mismatch := _mismatch(control, model, before, limit):
+        raise UnsupportedSetupError(
+            f"An unperturbed copy of the model did not take the model's own step ({mismatch}), so the twins "
+            "would measure another procedure. The usual causes are a callback that edits gradients or "
+            "weights, a hook on a tensor or on the optimiser, and state kept outside the module or in a plain "
+            "tensor attribute. Move the edit into the module's hooks, and keep the state in a buffer."
+        )
+
+
 @torch.no_grad()
-def step_mismatch(control: Twin, model: Weights, before: list[Tensor], limit: float) -> str | None:
+def _mismatch(control: Twin, model: Weights, before: list[Tensor], limit: float) -> str | None:
     """How the step that the control took from the parameters ``before`` differs from the model's, if it does."""
     own, real = control.weights.parameters(), model.parameters()
     if not all(p.isfinite().all() for p in real):

@@ -12,16 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsure.data.layout import Layout
 from torchsure.data.loading import TRANSFER_HOOKS
 from torchsure.errors import UnsupportedSetupError
 from torchsure.packages import overrides
 from torchsure.twins import attributes
 from torchsure.twins.attributes import AttributeWatch, Changes
-from torchsure.twins.twin import Moment, Step, Twin, Weights, backstage, settings_of
+from torchsure.twins.steps import ModelStep, Moment
+from torchsure.twins.twin import Twin, Weights, backstage, settings_of
 
 _BETWEEN_STEP_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
 
+_CALLBACK_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
 _HARMLESS_CALLBACKS = ("TQDMProgressBar", "RichProgressBar", "ModelCheckpoint", "LearningRateMonitor")
 
 CHANGED_OUTSIDE_STEP = (
@@ -35,15 +43,14 @@ CHANGED_OUTSIDE_STEP = (
 class _HookCall:
     name: str
     moment: Moment
-    step: Step | None
-    targets: Tensor | None
+    step: ModelStep | None
 
 
 class Follower:
     """``lanes`` is the control, then the twins."""
 
-    def __init__(self, trainer: Any, layout: Layout, lanes: list[Twin]) -> None:
-        self.trainer, self.layout, self.lanes = trainer, layout, lanes
+    def __init__(self, trainer: Any, lanes: list[Twin]) -> None:
+        self.trainer, self.lanes = trainer, lanes
         self.model = trainer.lightning_module
         self.weights = Weights(self.model)
         self.hooks_move_weights = False
@@ -51,19 +58,7 @@ class Follower:
         """How often a tensor attribute changed between steps. That is harmless only if nothing uses it."""
         self.set_in_step: Changes = {}
         self._hooks = [name for name in _BETWEEN_STEP_HOOKS if overrides(self.model, name)]
-        hooks = ("on_train_batch_start", "on_train_batch_end")
-        outsiders = [c for c in trainer.callbacks if not type(c).__module__.startswith("torchsure.")]
-        outsiders = [c for c in outsiders if type(c).__name__ not in _HARMLESS_CALLBACKS]
-        self.can_be_disturbed = (
-            trainer.enable_validation
-            or any(overrides(self.model, hook) for hook in ("on_train_batch_end", *TRANSFER_HOOKS))
-            or any(
-                getattr(getattr(c, hook), "__qualname__", "") != f"Callback.{hook}"
-                for c in outsiders
-                for hook in hooks
-            )
-        )
-        """Whether any code that could change the model runs between the steps of an epoch."""
+        self.can_be_disturbed = _can_be_disturbed(trainer)
         self._pending: list[_HookCall] = []
         self._watch = AttributeWatch(self.model)
         self._optimizers = list(trainer.optimizers)
@@ -71,11 +66,11 @@ class Follower:
         self._trained = [p.requires_grad for p in self.weights.parameters()]
         self._optimizer_states = self._states()
 
-    def announce(self, hook: str, step: Step | None = None, targets: Tensor | None = None) -> None:
+    def announce(self, hook: str, step: ModelStep | None = None) -> None:
         """Note a module hook that Lightning is about to call. Twins run it only if it proves to move weights,
         since most such hooks only log, print or save."""
         if hook in self._hooks:
-            self._pending.append(_HookCall(hook, Moment.of(self.trainer), step, targets))
+            self._pending.append(_HookCall(hook, Moment.of(self.trainer), step))
 
     def step_changes(self) -> Changes:
         """What the model's step assigned, for the lanes that do not run its Python."""
@@ -112,10 +107,8 @@ class Follower:
         with backstage(self.lanes[0].ranks.device):
             for call in self._pending:
                 for number, lane in enumerate(self.lanes):
-                    arguments: tuple[Any, ...] = ()
-                    if call.step is not None and call.targets is not None:
-                        batch = self.layout.with_targets(call.step.rows, call.targets[number])
-                        arguments = (lane.output, batch, call.step.batch_idx)
+                    step = call.step
+                    arguments = () if step is None else (lane.output, step.batch_for(number), step.batch_idx)
                     lane.go_to(call.moment)
                     try:
                         getattr(lane.module, call.name)(*arguments)
@@ -168,13 +161,14 @@ class Follower:
         for optimizer, seen in zip(self._optimizers, self._settings, strict=True):
             seen += [_frozen(group) for group in optimizer.param_groups[len(seen) :]]
 
+    def settings_changed(self) -> bool:
+        return [[_frozen(group) for group in opt.param_groups] for opt in self._optimizers] != self._settings
+
     def follow_settings(self) -> None:
         """Pass on new learning rates and the like, but not what an adaptive optimiser keeps in its groups."""
         for index, (optimizer, seen) in enumerate(zip(self._optimizers, self._settings, strict=True)):
             for number, group in enumerate(optimizer.param_groups):
                 before, now = seen[number], _frozen(group)
-                if now == before:
-                    continue
                 for lane in self.lanes:
                     own = lane.optimizers[index].param_groups[number]
                     current = _frozen(own)
@@ -193,6 +187,22 @@ class Follower:
             raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format(repr(self.weights.names[number])))
         for copy in copies:
             copy.copy_(value.reshape(copy.shape))
+
+
+def _can_be_disturbed(trainer: Any) -> bool:
+    """Whether any code that could change the model runs within an epoch, outside the step itself."""
+    module = trainer.lightning_module
+    if trainer.enable_validation or any(
+        overrides(module, hook) for hook in ("on_train_batch_end", *TRANSFER_HOOKS)
+    ):
+        return True
+    return any(
+        getattr(getattr(callback, hook), "__qualname__", "") != f"Callback.{hook}"
+        for callback in trainer.callbacks
+        if not type(callback).__module__.startswith("torchsure.")
+        and type(callback).__name__ not in _HARMLESS_CALLBACKS
+        for hook in _CALLBACK_STEP_HOOKS
+    )
 
 
 def _frozen(group: dict[str, Any]) -> dict[str, Any]:

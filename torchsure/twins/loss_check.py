@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchsure.data import trees
 from torchsure.data.layout import Layout, Rows, is_copy
 from torchsure.errors import UnsupportedSetupError
 from torchsure.randomness import seeded
-from torchsure.twins.predicting import Traits, predict
-from torchsure.twins.twin import Moment, Step, Twin
+from torchsure.twins.predicting import Traits
+from torchsure.twins.steps import Moment, Step
+from torchsure.twins.twin import Twin
 
 _MARGIN = 1e-3
 _MARGIN_IF_RANDOM = 0.5  # the step's own noise, such as jittered inputs, moves its minimum
@@ -61,13 +63,13 @@ class LossCheck:
 
     def predictions(self, rows: Rows, draw: int = 0) -> Tensor:
         self.scratch.go_to(self.moments[draw])
-        return predict(self.scratch, self.layout, rows, self.layout.copy_of(rows))
+        return self._predict(rows, trees.cloned(rows.batch))
 
     def traits(self, rows: Rows) -> Traits:
         before = self.predictions(rows)
         self.scratch.go_to(self.moments[0])
         batch = self.layout.with_targets(rows, 2 * rows.targets + 1, copies=False)
-        target_is_input = _differ(before, predict(self.scratch, self.layout, rows, batch))
+        target_is_input = _differ(before, self._predict(rows, batch))
         return Traits(target_is_input, is_random=_differ(before, self.predictions(rows, draw=1)))
 
     def slope(self, rows: Rows, targets: Tensor, draw: int = 0) -> Tensor:
@@ -75,7 +77,7 @@ class LossCheck:
         targets = targets.detach().to(rows.targets.dtype).requires_grad_()
         with suppress(_Found), torch.enable_grad(), _SlopeAtTargets(targets) as mode:
             batch = self.layout.with_targets(rows, targets, copies=False)
-            self.scratch.take(Step(self.moments[draw], rows, batch_idx=0, accumulate=1), batch)
+            self.scratch.take(Step(self.moments[draw]), batch)
         if mode.slope is None:
             raise UnsupportedSetupError(
                 "The loss does not depend on the batch's target, so the twins' perturbation cannot reach it. "
@@ -147,6 +149,10 @@ class LossCheck:
                         "The module predicts from its own copy of the noisy targets, which the twins would "
                         "not perturb. Pass that input in the batch: (noisy, noisy)."
                     )
+
+    def _predict(self, rows: Rows, batch: Any) -> Tensor:
+        with torch.no_grad(), self.scratch.precision.forward_context():
+            return self.layout.predict(self.scratch.module, batch, rows.targets)
 
     def _is_random(self, rows: Rows) -> bool:
         targets = self.predictions(rows) if rows.observed is None else rows.targets

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from torchsure.data.layout import Layout, Rows
 from torchsure.twins.twin import Twin
 
 
@@ -44,8 +42,3 @@ def _set_mode(lanes: list[Twin], modules: list[Any], flags: list[bool]) -> None:
             lane.module.train(flags[0])
     for part, flag in zip(modules, flags, strict=True):
         vars(part)["training"] = flag
-
-
-def predict(lane: Twin, layout: Layout, rows: Rows, batch: Any) -> Tensor:
-    with torch.no_grad(), lane.precision.forward_context():
-        return layout.predict(lane.module, batch, rows.targets)

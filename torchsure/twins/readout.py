@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchsure.data import trees
 from torchsure.data.census import Chunk
 from torchsure.data.layout import to_numpy
 from torchsure.data.perturbation import Perturbation
@@ -11,7 +12,7 @@ from torchsure.history import Leverages
 from torchsure.probes import leverage_samples
 from torchsure.randomness import RandomState, seeded
 from torchsure.risk import Sums
-from torchsure.twins.predicting import Traits, predict, predicting
+from torchsure.twins.predicting import Traits, predicting
 from torchsure.twins.twin import Twin, backstage
 
 
@@ -32,7 +33,8 @@ class Readout:
         with backstage(self.ranks.device), predicting(used, self.mode), np.errstate(all="ignore"):
             # DDP's model ends up with the first rank's batch-norm statistics.
             self.ranks.take_first_([buffer for lane in used for buffer in lane.weights.buffers()])
-            self._random.restore()
+            if traits.is_random or self.census.cached is None:
+                self._random.restore()
             for chunk in self.census.chunks():
                 self._add(totals, chunk, self._predictions(chunk, used, alive, traits), alive)
         flat = self.ranks.sum(np.concatenate([total.ravel() for total in totals]))
@@ -47,13 +49,12 @@ class Readout:
         targets = self.perturbation.targets(rows) if traits.target_is_input or layout.copies else None
         start = RandomState(self.ranks.device) if traits.is_random else None
         predictions = []
-        for lane, number in zip(lanes, [-1, *alive], strict=True):
-            if start is not None:
-                start.restore()
-            batch = (
-                layout.copy_of(rows) if targets is None else layout.with_targets(rows, targets[number + 1])
-            )
-            predictions.append(predict(lane, layout, rows, batch))
+        with torch.no_grad(), lanes[0].precision.forward_context():
+            for lane, number in zip(lanes, [-1, *alive], strict=True):
+                if start is not None:
+                    start.restore()
+                own = {} if targets is None else layout.target_leaves(rows.leaves, targets[number + 1])
+                predictions.append(layout.predict(lane.module, trees.cloned(rows.batch, own), rows.targets))
         return np.where(chunk.counted, to_numpy(torch.stack(predictions)), 0)
 
     def _add(

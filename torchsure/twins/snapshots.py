@@ -8,6 +8,7 @@ from torch import Tensor
 from torchsure.data.hashing import fingerprint
 from torchsure.twins.lockstep import Lockstep
 from torchsure.twins.packing import pack, unpack
+from torchsure.twins.shrinking import pull
 
 
 def weights_of(lockstep: Lockstep) -> dict[str, Any]:
@@ -21,30 +22,23 @@ def weights_of(lockstep: Lockstep) -> dict[str, Any]:
     return {"tensors": dict(zip(names, stacked, strict=True)), "scale": lockstep.perturbation.scale}
 
 
+@torch.no_grad()
 def go_back(lockstep: Lockstep, snapshot: dict[str, Any]) -> None:
     """Give the model, and the twins with it, the weights of a snapshot."""
     ratio = lockstep.perturbation.scale / snapshot["scale"]
     stacked = [snapshot["tensors"][name] for name in lockstep.follower.weights.names]
     lockstep.follower.weights.load([weight[0] for weight in stacked])
     for number, lane in enumerate(lockstep.lanes):
-        lane.weights.load([_between(weight[0], weight[number], ratio) for weight in stacked])
-
-
-def _between(model: Tensor, twin: Tensor, ratio: float) -> Tensor:
-    return (
-        twin
-        if ratio == 1 or torch.equal(model, twin) or not twin.is_floating_point()
-        else model.lerp(twin, ratio)
-    )
+        lane.weights.load([weight[number] for weight in stacked])
+        if ratio != 1:
+            pull(lane.weights.all(), lockstep.lanes[0].weights.all(), ratio)
 
 
 def save(lockstep: Lockstep) -> dict[str, Any]:
-    lockstep.follow_optimizers()
-    lockstep.share_state()
     twins = lockstep.lanes[1:]
     training = [
         {
-            "optimizers": [opt.state_dict() for opt in twin.optimizers],
+            "optimizers": {n: opt.state_dict() for n, opt in enumerate(twin.optimizers)},
             "precision": twin.precision.state_dict(),
         }
         for twin in twins
@@ -73,7 +67,7 @@ def load(lockstep: Lockstep, saved: dict[str, Any], same_run: bool) -> None:
         if same_optimizer:
             training = unpack(saved["training"], number)
             twin.precision.load_state_dict(training["precision"])
-            for optimizer, state in zip(twin.optimizers, training["optimizers"], strict=True):
+            for optimizer, state in zip(twin.optimizers, training["optimizers"].values(), strict=True):
                 optimizer.load_state_dict(state)
     if saved["obstacle"] is not None and same_run:
         lockstep.obstacle, lockstep.stack_failed = saved["obstacle"], True

@@ -34,10 +34,11 @@ class StackedOptimizer:
                 self.optimizer.state[weight][key] = (
                     value.to(weight.device if self.fused else value.device, copy=True)
                     if key in _COUNTERS
-                    else torch.stack([state[key] for state in states])
+                    else torch.stack([state[key] for state in states]).contiguous()
                 )
         self._settings: list[dict[str, Any]] = []
         self._steady = 0
+        self._shared: list[int] = []
         self._recordings: list[tuple[list[Tensor], Tape]] = []
 
     def step(self, gradients: dict[int, Tensor]) -> None:
@@ -81,17 +82,24 @@ class StackedOptimizer:
         return [g * factor.view(-1, *[1] * (g.ndim - 1)) if clip else g for g, clip in pairs]
 
     def share_state(self) -> None:
-        """Let each lane's own optimiser see its part of the stacked state."""
+        """Let each lane's own optimiser see its part of the stacked state, which is only updated in place."""
+        if self._shared == (sizes := [len(state) for state in self.optimizer.state.values()]):
+            return
+        self._shared = sizes
+        for weight, column in zip(self.weights, self._columns(), strict=False):
+            state = self.optimizer.state.get(weight, {})
+            for number, (lane, parameter) in enumerate(zip(self.lanes, column, strict=True)) if state else ():
+                own = {key: value if key in _COUNTERS else value[number] for key, value in state.items()}
+                lane.optimizers[0].state[parameter] = own
+
+    def release(self) -> None:
+        """Give each lane's optimiser a state of its own, on the devices where the model's keeps it."""
+        self.share_state()
         reference = self.trainer.optimizers[0].state
-        for weight, real, column in zip(self.weights, self.model.parameters(), self._columns(), strict=False):
-            parts = {
-                key: (
-                    value.to(reference[real][key]).repeat(len(column)) if key in _COUNTERS else value
-                ).unbind()
-                for key, value in self.optimizer.state.get(weight, {}).items()
-            }
-            for number, (lane, parameter) in enumerate(zip(self.lanes, column, strict=True)) if parts else ():
-                lane.optimizers[0].state[parameter] = {key: part[number] for key, part in parts.items()}
+        for real, column in zip(self.model.parameters(), self._columns(), strict=True):
+            for lane, parameter in zip(self.lanes, column, strict=True):
+                state = lane.optimizers[0].state.get(parameter, {})
+                state.update({key: value.to(reference[real][key], copy=True) for key, value in state.items()})
 
     def _has_state(self, gradients: dict[int, Tensor]) -> bool:
         """A first update also makes the state, and so must not be repeated."""

@@ -21,6 +21,7 @@ from torchsure.twins import audit
 from torchsure.twins.choosing import WorkCounter
 from torchsure.twins.loss_check import LossCheck
 from torchsure.twins.predicting import predicting
+from torchsure.twins.tuning import Tuning, tune
 from torchsure.twins.twin import Twin, Weights, backstage
 
 _CHUNK_ELEMENTS = 2**21  # activations in one forward pass of the readout, where batches can be merged
@@ -38,7 +39,7 @@ class Survey:
             data = TrainingSet(trainer, trainer.train_dataloader, trainer.num_training_batches)
             batch = data.first()
             self.layout = Layout(fields, batch, trainer.lightning_module, data.single_samples)
-            rows = self.layout.read(batch)
+            self._one_batch = rows = self.layout.read(batch)
             check_targets(self.layout, rows)
             with self._scratch() as check:
                 self._predict_or_explain(check, rows)
@@ -71,12 +72,27 @@ class Survey:
                     )
             self._check_minimum(check)
 
+    def same_when_tuned(self, tuning: Tuning) -> bool:
+        """Another memory layout can change dropout's masks, or break a ``view``."""
+        if tuning != "channels last":
+            return True
+        outcomes = []
+        with backstage(self.ranks.device), self._scratch(training=True) as check:
+            for layout in (None, tuning):
+                tune(check.scratch, layout)
+                try:
+                    outcomes.append(check.slope(self._one_batch, self._one_batch.targets).nan_to_num())
+                except RuntimeError:
+                    return False
+        error, size = audit.distance(outcomes[1:], outcomes[:1])
+        return error <= audit.tolerance(self.trainer) * size
+
     @contextmanager
-    def _scratch(self) -> Iterator[LossCheck]:
+    def _scratch(self, training: bool = False) -> Iterator[LossCheck]:
         scratch = Twin(self.trainer, Ranks(0, 1, self.ranks.device))
         if hasattr(scratch.precision, "scaler"):
             scratch.precision.scaler = None
-        if self.mode == "eval":
+        if self.mode == "eval" and not training:
             scratch.module.eval()
         with (
             torch.compiler.set_stance("force_eager"),

@@ -3,6 +3,7 @@
 ``make_fx`` records too, but tracing a small step with it takes longer than many whole fits.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,7 +17,7 @@ _aten = torch.ops.aten
 _WRITES_OUT = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten.sum, _aten.mean, _aten.cat)
 
 
-@dataclass
+@dataclass(eq=False)
 class Operation:
     function: Any
     args: list[Any]
@@ -40,11 +41,42 @@ class Recorder(TorchDispatchMode):
             func = _aten.clone.default  # a literal that the step may go on to change in place
         if func is _aten.mul.Scalar and args[1] == 1:
             func, args = _aten.alias.default, args[:1]  # vmap scales every bias by one
+        if func is _aten.relu.default and args[0].is_floating_point():
+            func, args = (
+                _aten.clamp_min.default,
+                (args[0], 0),
+            )  # which, unlike relu, truly writes into ``out``
+        if func is _aten.clone.default and (factors := self._transposed_factors(args[0], kwargs or {})):
+            func, args, kwargs = _aten.bmm.default, factors, None
+        if (
+            func is _aten.bmm.default
+            and args[1].shape[-1] == 1 < args[0].shape[1]
+            and args[0].mT.is_contiguous()
+        ):
+            # The gradient of a single output: as a row it takes a quarter of the time.
+            row = self.__torch_dispatch__(func, types, (args[1].mT, args[0].mT))
+            return row.view(*args[0].shape[:2], 1)
         result = func(*args, **(kwargs or {}))
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
             self.operations.append(Operation(func, _pinned(args), options, _pinned(result)))
         return result
+
+    def _transposed_factors(self, tensor: Tensor, options: dict[str, Any]) -> list[Tensor] | None:
+        """A linear layer's gradient comes as (AB)ᵀ. Making BᵀAᵀ costs less than copying it."""
+        # MKL is slow at products with few columns.
+        wide = tensor.ndim == 3 and tensor.shape[-1] >= 32
+        if options.get("memory_format") is torch.contiguous_format and wide and tensor.mT.is_contiguous():
+            writers = [op for op in self.operations if _memory(op.result) == _memory(tensor)]
+            made = writers[-1] if writers else None
+            if made and made.function is _aten.bmm.default and made.result.shape == tensor.mT.shape:
+                later = self.operations[self.operations.index(made) :]
+                if not any(
+                    op.function._schema.is_mutable and _memory(op.args[0]) & _memory(made.args)
+                    for op in later
+                ):
+                    return [made.args[1].mT, made.args[0].mT]
+        return None
 
 
 class Tape:
@@ -58,6 +90,7 @@ class Tape:
         operations = _needed(operations, outputs)
         if any(isinstance(value, torch.Generator) for op in operations for value in op.kwargs.values()):
             raise RuntimeError("it draws from a generator of its own")
+        _reuse_memory(operations, outputs)
         self.outputs = [output.detach() for output in outputs]
         self.is_random = any(op.is_random for op in operations)
         self._calls = [_as_call(op) for op in operations]
@@ -105,6 +138,30 @@ def _needed(operations: list[Operation], outputs: list[Tensor]) -> list[Operatio
             wanted |= read
             kept.append(op)
     return kept[::-1]
+
+
+def _reuse_memory(operations: list[Operation], outputs: list[Tensor]) -> None:
+    """Let a result take the place of one that is no longer needed, so that a step stays in the cache."""
+    touched = [tensors_in(*op.args, *op.kwargs.values(), op.result) for op in operations]
+    places = [[tensor.untyped_storage().data_ptr() for tensor in tensors] for tensors in touched]
+    last_use = {place: number for number, used in enumerate(places) for place in used}
+    seen = _memory(outputs)
+    homes: dict[int, torch.UntypedStorage] = {}
+    free: dict[Any, list[torch.UntypedStorage]] = defaultdict(list)
+    for number, op in enumerate(operations):
+        seen |= _memory(*op.args, *op.kwargs.values())
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(op.result)):
+            if storage.data_ptr() not in seen:
+                spare = free[storage.device, storage.nbytes()]
+                homes[storage.data_ptr()] = spare.pop() if spare else storage
+                seen.add(storage.data_ptr())
+        for place in dict.fromkeys(places[number]):
+            if last_use[place] == number and place in homes:
+                free[homes[place].device, homes[place].nbytes()].append(homes[place])
+    for tensors, used in zip(touched, places, strict=True):
+        for tensor, place in zip(tensors, used, strict=True):
+            if place in homes:
+                tensor.set_(homes[place], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _as_call(op: Operation) -> Callable[[], Any]:

@@ -13,8 +13,11 @@ from torchsure.data import trees
 from torchsure.data.trees import Path
 from torchsure.twins import attributes
 from torchsure.twins.attributes import Changes
+from torchsure.twins.steps import ModelStep
 from torchsure.twins.tape import Recorder, Tape
-from torchsure.twins.twin import Step, Twin
+from torchsure.twins.twin import Twin
+
+Leaves = dict[Path, Tensor]
 
 
 class _Unknown(float):
@@ -46,41 +49,43 @@ class _ItemsUnknown(TorchFunctionMode):
 
 
 class _Loss(nn.Module):
-    def __init__(self, template: Twin, step: Step) -> None:
+    def __init__(self, template: Twin, step: ModelStep) -> None:
         super().__init__()
         self.module, self.template, self.step = template.module, template, step
 
-    def forward(self, leaves: dict[Path, Tensor]) -> Any:
+    def forward(self, leaves: Leaves) -> Any:
         with _ItemsUnknown():
-            return self.template.loss(self.step, trees.rebuild(self.step.rows.batch, leaves))
+            return self.template.loss(self.step, trees.rebuild(self.step.batch, leaves))
 
 
 def trace(
     template: Twin,
-    step: Step,
+    step: ModelStep,
     weights: list[Tensor],
-    trained: list[int],
-    shared: dict[Path, Tensor],
-    per_lane: dict[Path, Tensor],
+    shared: Leaves,
+    per_lane: Leaves,
     set_in_step: Changes,
 ) -> Tape:
-    """A tape whose outputs are the stacked gradients of the ``trained`` weights, then their first lanes.
+    """A tape whose outputs are the stacked gradients of the weights that the model's step trained, then their first lanes.
 
     ``template`` is used up: it ends up holding tensors that are valid only inside ``vmap``.
     """
     _hide_state(template, set_in_step)
     template.go_to(step.moment)
-    loss = _Loss(template, step)
+    loss, trained = _Loss(template, step), list(step.gradients)
     tensors = [weight.detach().requires_grad_(number in trained) for number, weight in enumerate(weights)]
     named = {f"module.{name}": tensor for name, tensor in zip(template.weights.names, tensors, strict=True)}
 
-    def one_lane(own: dict[str, Tensor], leaves: dict[Path, Tensor]) -> Any:
+    def one_lane(own: dict[str, Tensor], leaves: Leaves) -> Any:
         return functional_call(loss, own, (shared | leaves,))
 
+    # Made beforehand, so that the loss itself, which no gradient needs, drops off the tape.
+    seed = weights[trained[0]].new_full(weights[0].shape[:1], 1 / step.accumulate)
     with torch.compiler.set_stance("force_eager"), torch.enable_grad(), Recorder() as recorder:
         losses = vmap(one_lane, randomness="same")(named, per_lane)
-        seed = torch.full_like(losses, 1 / step.accumulate)
-        gradients = torch.autograd.grad(losses, [tensors[n] for n in trained], seed, materialize_grads=True)
+        gradients = torch.autograd.grad(
+            losses.reshape(seed.shape), [tensors[n] for n in trained], seed, materialize_grads=True
+        )
         outputs = [gradient.contiguous() for gradient in gradients]
         outputs += [gradient[0] for gradient in outputs]
     return Tape(recorder.operations, outputs)

@@ -5,46 +5,17 @@ import inspect
 import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchsure.data.layout import Rows
 from torchsure.packages import is_lightning, package_of
-from torchsure.randomness import RandomState, TorchState, isolated
+from torchsure.randomness import isolated
 from torchsure.ranks import Ranks
 from torchsure.twins.attributes import namespaces
 from torchsure.twins.cloning import clone
-
-
-@dataclass
-class Moment:
-    """The trainer's counters and random streams at one time, for twins that act a little later."""
-
-    current_epoch: int
-    global_step: int
-    random: TorchState
-
-    @classmethod
-    def of(cls, trainer: Any, streams: type[TorchState] = RandomState) -> "Moment":
-        return cls(trainer.current_epoch, trainer.global_step, streams(trainer.strategy.root_device))
-
-
-@dataclass
-class Step:
-    """A training batch, as the model met it."""
-
-    moment: Moment
-    rows: Rows
-    batch_idx: int
-    accumulate: int
-    optimizes: bool = True
-
-    @property
-    def starts_accumulation(self) -> bool:
-        return self.batch_idx % self.accumulate == 0
+from torchsure.twins.steps import Moment, Step
 
 
 class Weights:

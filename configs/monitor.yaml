@@ -1,0 +1,20 @@
+# Add after any other config to watch a run without stopping it. Every argument is shown with its default.
+# python examples/cli.py fit --config configs/diabetes.yaml --config configs/monitor.yaml
+trainer:
+  callbacks:
+    - class_path: torchsure.SUREMonitor
+      init_args:
+        noise_std: null
+        num_probes: null
+        seed: 0
+        every_n_epochs: 1
+        target: null
+        inputs: null
+        predict_fn: null
+        predict_mode: eval
+        mask: null
+        missing_value: null
+        error_bars: null
+        sample_id: null
+        vectorize: null
+        verbose: true
