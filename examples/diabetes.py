@@ -74,9 +74,8 @@ def main(argv=None):
 
     best = stop.history.at(stop.best_epoch)
     print(f"\n{'':18}{'epoch':>6}{'df':>7}{'SURE':>8}{'error on unseen rows':>23}")
-    print(
-        f"{'stopped by SURE':18}{stop.best_epoch:6}{best['df']:7.1f}{best['risk']:8.3f}{data.unseen_error(stopped):23.3f}"
-    )
+    numbers = f"{stop.best_epoch:6}{best['df']:7.1f}{best['risk']:8.3f}{data.unseen_error(stopped):23.3f}"
+    print(f"{'stopped by SURE':18}{numbers}")
     print(f"{'left to overfit':18}{epochs - 1:6}{'':15}{data.unseen_error(overfitted):23.3f}")
     stop.history.plot()[0].figure.savefig(arguments.out / "diabetes.png", dpi=110)
     print(

@@ -1,14 +1,13 @@
 """Modules, data and a quiet Trainer that the callback tests share."""
 
-import os
-
 import lightning as L
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-ACCELERATOR = os.environ.get("TORCHSURE_TEST_ACCELERATOR", "cpu")
+ACCELERATOR = "cuda" if torch.cuda.is_available() else "cpu"
+"""Where there is a GPU, every callback test runs on it."""
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,

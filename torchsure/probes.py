@@ -27,7 +27,7 @@ def position_keys(shape: tuple[int, ...], salt: int) -> NDArray[np.uint64]:
     """A flat key per position, which stays the same when any axis is padded at its end."""
     keys = scramble(np.array([salt + 1], dtype=np.uint64))
     for size in shape:
-        keys = scramble(keys[:, None] + np.arange(1, size + 1, dtype=np.uint64)).ravel()
+        keys = scramble(np.add.outer(keys, np.arange(1, size + 1, dtype=np.uint64))).ravel()
     return keys
 
 

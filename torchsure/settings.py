@@ -1,5 +1,6 @@
 """The monitor's arguments, checked as soon as they are given."""
 
+import math
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -38,7 +39,7 @@ def whole_number(name: str, value: Any, lowest: int, highest: int | None = None)
     if (
         isinstance(value, bool)
         or not isinstance(value, Integral)
-        or not lowest <= int(value) <= (highest or value)
+        or not lowest <= int(value) <= (math.inf if highest is None else highest)
     ):
         span = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise ValueError(f"{name} must be a whole number {span}, not {value!r}.")

@@ -372,3 +372,20 @@ def test_picture_prior_that_holds_its_own_input():
     module = Prior(lambda: nn.Linear(10, 10), lambda parameters: torch.optim.SGD(parameters, lr=0.1))
     trainer(monitor, epochs=3).fit(module, data.DataLoader([Y.view(10, 10)]))
     assert monitor.history["df"] == pytest.approx(100 * (1 - 0.8 ** np.arange(1, 4)), rel=1e-4)
+
+
+def test_one_picture_listed_many_times_counts_once():
+    many, once = SUREMonitor(0.5, 2), SUREMonitor(0.5, 2)
+    fit(Regressor(), data.DataLoader([table()] * 5, batch_size=None), many, epochs=2)
+    fit(Regressor(), data.DataLoader([table()], batch_size=None), once, epochs=10)
+    for name in ("df", "train_mse", "risk"):
+        assert many.history[name][-1] == pytest.approx(once.history[name][-1], rel=1e-3)
+
+
+def test_one_probes_standard_error_allows_for_equal_rows():
+    x, y = X[:40].repeat(4, 1), (2 * Y[:40]).round().repeat(4)
+    monitor = SUREMonitor(0.5, 1)
+    fit(Linear(), loader(x, y, batch_size=160), monitor, epochs=2)
+    smoother = sgd_smoother(X[:40], [np.arange(40)] * 2, LR)
+    exact = np.sqrt(2 * (np.sum(smoother**2) - np.sum(np.diag(smoother) ** 2)))
+    assert exact < monitor.history["df_stderr"][-1] < 3 * exact

@@ -57,6 +57,11 @@ def test_bad_data(name):
     refused(match, batches=loader(*tensors), **arguments)
 
 
+def test_one_measurement_in_several_rows():
+    refused("windows that overlap", Regressor(lambda: mlp(outputs=4)), loader(X[:45], Y.unfold(0, 4, 1)))
+    refused("same noisy targets", Regressor(lambda: mlp(outputs=48)), loader(X[:4], Y.expand(4, 48)))
+
+
 def collated(form):
     return loader(collate_fn=lambda rows: form(*data.default_collate(rows)))
 
@@ -79,9 +84,7 @@ def test_augmentation_without_an_id():
 
 
 def test_augmented_targets():
-    batches = loader(X, Y, torch.arange(48), collate_fn=lambda rows: [
-        part + torch.rand(1) if number == 1 else part for number, part in enumerate(data.default_collate(rows))
-    ])  # fmt: skip
+    batches = collated(lambda x, y: (x, y + torch.rand(1), x[:, 0]))
     refused("augment only the inputs", batches=batches, sample_id=2)
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -27,7 +28,7 @@ _CHARTS = {
 }
 
 
-def publish(trainer: Any, epoch: int, metrics: Mapping[str, float], first: bool) -> None:
+def publish(trainer: Any, metrics: Mapping[str, float], first: bool) -> None:
     # NaN replaces the last reading's value, which stock callbacks would otherwise take for this one's.
     values = torch.tensor([metrics.get(name, math.nan) for name in METRICS], dtype=torch.float64)
     trainer.callback_metrics.update(
@@ -36,6 +37,7 @@ def publish(trainer: Any, epoch: int, metrics: Mapping[str, float], first: bool)
     trainer.progress_bar_metrics.update(
         {f"sure/{name}": metrics.get(name, math.nan) for name in ("df", "risk")}
     )
+    epoch = trainer.current_epoch
     named = {f"sure/{name}": value for name, value in metrics.items()}
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if is_lightning(logger, "TensorBoardLogger"):
@@ -57,5 +59,5 @@ def conclude(trainer: Any, history: History, summary: str) -> None:
         if is_lightning(logger, "TensorBoardLogger"):
             logger.experiment.add_text("sure/summary", summary, int(history["epoch"][-1]))
             if history.best_epoch is not None:
-                for height in (min(history["train_mse"]), max(history["risk"])):
+                for height in (np.nanmin(history["train_mse"]), np.nanmax(history["risk"])):
                     logger.experiment.add_scalar("sure_chosen_epoch/risk", height, history.best_epoch)

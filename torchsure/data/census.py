@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsure.data.groups import Moments, OutputGroups
+from torchsure.data.hashing import RowHasher
 from torchsure.data.layout import Layout, Rows, to_numpy
 from torchsure.data.loading import TrainingSet
+from torchsure.data.reuse import check_no_overlap, merge_copies, target_marks
 from torchsure.data.targets import check_inputs_are_not_targets, check_targets
 from torchsure.errors import UnsupportedSetupError
 from torchsure.ranks import Ranks
@@ -63,13 +65,15 @@ class Census:
     def _identify_rows(self) -> list[Rows] | None:
         """Count equal rows across ranks. Returns the rows themselves if they are few enough to keep."""
         kept: list[Rows] | None = []
-        keys, origins, size, position = [], [], 0, 0
+        hasher = RowHasher()
+        keys, origins, marks, size, position = [], [], [], 0, 0
         for indices, batch in self.data.batches(self.merge):
             rows = self.layout.read(batch)
             check_targets(self.layout, rows)
             count = len(rows.keys)
             known = indices is not None and indices.size == count
-            origins.append(np.ravel(indices) if known else np.arange(position, position + count))
+            origins.append(np.ravel(cast(Any, indices)) if known else np.arange(position, position + count))
+            marks.append(target_marks(rows, hasher))
             keys.append(rows.keys)
             position += count
             size += sum(leaf.nbytes for leaf in rows.leaves.values() if _is_dense(leaf))
@@ -78,8 +82,9 @@ class Census:
                 kept.append(rows)
             else:
                 kept = None
-        shards = self.ranks.gather((np.concatenate(origins), np.concatenate(keys)))
-        origin, key = (np.concatenate(column) for column in zip(*shards, strict=True))
+        shards = self.ranks.gather([np.concatenate(column) for column in (origins, keys, marks)])
+        origin, key, mark = (np.concatenate(column) for column in zip(*shards, strict=True))
+        origin = merge_copies(origin, key, mark)
         # A sample that a sampler repeats, or DDP pads with, has the same index and content each time.
         order = np.lexsort((key, origin))
         is_new = np.append(True, (np.diff(origin[order]) != 0) | (np.diff(key[order]) != 0))
@@ -107,6 +112,7 @@ class Census:
     def _measure_targets(self) -> None:
         first = next(self.chunks())
         check_inputs_are_not_targets(self.layout, first.rows)
+        check_no_overlap(first.values)
         # Sums of squares about a far-off centre would lose the spread to rounding.
         centre = self.ranks.gather(float(first.values.flat[first.counted.argmax()]))[0]
         own: Moments = {}

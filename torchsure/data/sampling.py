@@ -70,7 +70,7 @@ def _observe(sampler: Any, loader: DataLoader[Any], limit: float) -> list[Indice
     length = length or int(limit)
 
     def one_pass(epoch: int) -> list[Indices]:
-        for part in (sampler, getattr(sampler, "sampler", None)):
+        for part in (sampler, getattr(sampler, "sampler", sampler)):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         batches = [np.asarray(batch) for batch in islice(sampler, length)]

@@ -81,22 +81,18 @@ def _mismatch(control: Twin, model: Weights, before: list[Tensor], limit: float)
     own, real = control.weights.parameters(), model.parameters()
     if not all(p.isfinite().all() for p in real):
         return None
-    both = [
-        (a.grad.to_dense(), b.grad.to_dense())
+    gradients = [
+        None if a.grad is None or b.grad is None else (a.grad.to_dense(), b.grad.to_dense())
         for a, b in zip(own, real, strict=True)
-        if _have_gradients(a, b)
     ]
+    both = [pair for pair in gradients if pair is not None]
     error, size = distance([a for a, _ in both], [b for _, b in both])
     if error > 10 * limit * size:
         return f"its gradient was off by {error / size:.0%}" if size else "the model had no gradient"
     errors, moves = [], []
-    for a, b, start in zip(own, real, before, strict=True):
+    for a, b, start, pair in zip(own, real, before, gradients, strict=True):
         # Adam blows a gradient that is only rounding noise up to a full step, in either direction.
-        steady = (
-            torch.isclose(a.grad.to_dense(), b.grad.to_dense(), rtol=limit, atol=0)
-            if _have_gradients(a, b)
-            else 1
-        )
+        steady = 1 if pair is None else torch.isclose(*pair, rtol=limit, atol=0)
         rounding = 4 * torch.finfo(b.dtype).eps * b.abs() if b.is_floating_point() else 0
         errors.append((((a - b).abs() - rounding).clamp(min=0) * steady).float().norm())
         moves.append(torch.maximum((b - start).abs(), (a - start).abs()).float().norm())
@@ -118,7 +114,3 @@ def same_buffers(buffers: list[Tensor], model: Weights, limit: float) -> bool:
     error, size = distance([a for a, _ in measured], [b for _, b in measured])
     # A buffer that holds infinity, such as an attention mask, gives NaN here and passes.
     return not error > limit * size and all(torch.equal(a, b) for a, b in pairs if not b.is_floating_point())
-
-
-def _have_gradients(a: Tensor, b: Tensor) -> bool:
-    return a.grad is not None and b.grad is not None

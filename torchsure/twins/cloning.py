@@ -7,7 +7,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer, is_lazy
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Dataset
@@ -32,9 +32,8 @@ class _CopyGraphTensors(TorchFunctionMode):
 def clone(module: nn.Module, optimizers: list[Optimizer], extras: Any) -> tuple[Any, list[Optimizer], Any]:
     """Copy a module, its optimisers and ``extras`` together, so that they refer to each other's copies."""
     # A lazy layer's empty buffers refuse to be copied.
-    memo: dict[int, Any] = {
-        id(b): UninitializedBuffer(device=b.device, dtype=b.dtype) for b in module.buffers() if is_lazy(b)
-    }
+    lazy: list[Any] = [buffer for buffer in module.buffers() if is_lazy(buffer)]
+    memo: dict[int, Any] = {id(b): type(b)(device=b.device, dtype=b.dtype) for b in lazy}
     own = {id(part) for part in (*module.modules(), *module.parameters(), *module.buffers())}
     cells: list[tuple[CellType, Any]] = []
     for value in _attribute_values(module):

@@ -71,10 +71,12 @@ class Readout:
         if not alive:
             return
         units = perturbation.units(rows)
-        step = perturbation.scale * units * perturbation.root_repeats(rows)
+        roots = perturbation.root_repeats(rows)
+        step = perturbation.scale * units * roots
         samples = leverage_samples(perturbation.signs(rows)[alive], predictions[1:] - predictions[0], step)
         df += [np.bincount(groups, by_position, len(rss)) for by_position in samples.sum(axis=1)]
-        df_squares += (samples**2).sum(axis=(1, 2))
+        # Equal rows share a probe, so their errors add up before they are squared.
+        df_squares += ((samples * roots) ** 2).sum(axis=(1, 2))
         if perturbation.units.variance is not None:
             covariance += (samples * units**2).sum(axis=(1, 2))
         own = chunk.places >= 0

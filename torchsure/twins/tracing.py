@@ -66,7 +66,7 @@ def trace(
     per_lane: Leaves,
     set_in_step: Changes,
 ) -> Tape:
-    """A tape whose outputs are the stacked gradients of the weights that the model's step trained, then their first lanes.
+    """A tape that gives the stacked counterparts of the step's gradients, and then their first lanes.
 
     ``template`` is used up: it ends up holding tensors that are valid only inside ``vmap``.
     """

@@ -60,6 +60,8 @@ class TrainerView:
 
 
 class Twin:
+    view: TrainerView
+
     def __init__(self, trainer: Any, ranks: Ranks, source: "Twin | None" = None) -> None:
         """Copy the trainer's model, or another twin."""
         origin = trainer if source is None else source.view
