@@ -14,17 +14,20 @@ from benchmarks.reporting import losses, markdown, mean_and_error, means_by, ver
 from benchmarks.tracking import track
 
 NOISE_LEVELS = (0.1, 0.2, 0.05)
+SETTINGS = {"convolutional": dict(width=32), "coordinate": dict(width=64, cycles=4.0, lr=0.0005)}
 WINDOW = 100
 TARGETS = {"given": 0.25, "estimated": 0.35}
 
 
 def cases(quick: bool, device: str) -> list[dict[str, Any]]:
-    size, steps = (32, 110) if quick else (128, 3000)
-    grid = itertools.product(NOISE_LEVELS[: 1 if quick else None], NETWORKS, PICTURES[: 1 if quick else None])
+    """In three rounds, each of which has every picture, network and noise level."""
+    size, steps = (32, 110) if quick else (64, 1500)
+    pairs = list(itertools.product(PICTURES[: 1 if quick else None], NETWORKS))
+    grid = itertools.product(range(1 if quick else len(NOISE_LEVELS)), enumerate(pairs))
     return [
-        dict(picture=picture, network=network, noise=noise, sigma=sigma, seed=seed)
-        | dict(size=size, steps=steps, device=device)
-        for seed, (noise, network, picture) in enumerate(grid)
+        dict(picture=picture, network=network, noise=NOISE_LEVELS[(turn + place) % len(NOISE_LEVELS)])
+        | dict(sigma=sigma, seed=seed, size=size, steps=steps, device=device)
+        for seed, (turn, (place, (picture, network))) in enumerate(grid)
         for sigma in TARGETS
     ]
 
@@ -56,7 +59,7 @@ def measure(
     picture: str, network: str, noise: float, sigma: str, seed: int, size: int, steps: int, device: str
 ) -> dict[str, Any]:
     torch.manual_seed(seed)
-    module, clean = NETWORKS[network](), load_picture(picture, size)
+    module, clean = NETWORKS[network](**SETTINGS[network]), load_picture(picture, size)
     watch = Watch(*(part.to(device) for part in module.batch(clean)))
     loader, given = module.loader(add_noise(clean, noise, seed)), noise if sigma == "given" else None
     run = track(
