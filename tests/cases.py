@@ -2,6 +2,7 @@
 
 import lightning as L
 import numpy as np
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -85,7 +86,7 @@ def assert_within_error(history, expected, reading=-1):
     assert np.all(4 * stderr < 0.2 * np.asarray(expected)), (stderr, expected)
 
 
-class Hook(L.Callback):
+class Hook(L.Callback, pl.Callback):
     """A callback from functions of the trainer and the module."""
 
     def __init__(self, **hooks):

@@ -63,6 +63,7 @@ class Run:
     def read(self) -> tuple[dict[str, float], Leverages | None]:
         """The metrics of the weights as they are now. If the model has diverged, there are none."""
         lockstep, follower = self.lockstep, self.lockstep.follower
+        preflight.check_no_averaging(self.trainer)
         self._readings += 1
         if self._readings >= self._next_recheck or follower.unfollowed_changes > self._changes_seen:
             self._changes_seen = follower.unfollowed_changes

@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -89,7 +91,7 @@ def test_event_files_hold_the_curves_against_epochs():
             assert [scalar.step for scalar in scalars] == [0, 1, 2, 3, 4]
             assert [scalar.value for scalar in scalars] == pytest.approx(stop.history[name], rel=1e-6)
         assert [scalar.step for scalar in events.Scalars("loss")] == list(range(5 * 48 // batch_size))
-        assert {scalar.step for scalar in events.Scalars("sure_chosen_epoch/risk")} == {stop.best_epoch}
+        assert events.Scalars("sure_charts/chosen_epoch")[-1].step == stop.best_epoch
         assert "custom_scalars__config__" in events.Tags()["tensors"]
 
 
@@ -233,3 +235,8 @@ def test_a_monitor_and_a_stop_share_one_set_of_twins():
     trainer(monitor, stop, epochs=60).fit(Regressor(), loader())
     trainer(alone, epochs=60).fit(Regressor(), loader())
     assert monitor.history == stop.history == alone.history
+
+
+def test_importing_leaves_lightnings_logger_alone():
+    lines = "import lightning, torchsure; from lightning_utilities.core import rank_zero; print(rank_zero.log.name)"
+    assert subprocess.check_output([sys.executable, "-c", lines], text=True).startswith("lightning.")

@@ -11,6 +11,7 @@ from lightning.pytorch import strategies
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel
 from torch.utils import data
 
 from tests.cases import Hook, Regressor, fit, loader, mlp, table, trainer, with_step
@@ -147,7 +148,11 @@ WRONG_LOSSES = {
     "shifted": lambda self, x, y: F.mse_loss(self(x), y - 0.1),
     "standardised by batch": lambda self, x, y: F.mse_loss(self(x), (y - y.mean()) / y.std()),
     "logarithm": lambda self, x, y: F.mse_loss(self(x), (y + 10).log()),
-    "inputs rescaled": lambda self, x, y: F.mse_loss(self(x / 3), y),
+    "prediction rescaled": lambda self, x, y: F.mse_loss(3 * self(x), y),
+    "rows reordered": lambda self, x, y: F.mse_loss(self(2 * x.flip(0)), y.flip(0)),
+    "slightly rescaled with jitter": lambda self, x, y: F.mse_loss(
+        self(x + 0.001 * torch.randn_like(x)), 1.2 * y
+    ),
     "broadcast": lambda self, x, y: (self(x)[:, None] - y).square().mean(),
     "not regression": lambda self, x, y: F.binary_cross_entropy_with_logits(self(x), y),
     "rescaled with jitter": lambda self, x, y: F.mse_loss(self(x + 0.1 * torch.randn_like(x)), y / 10 + 2),
@@ -351,6 +356,13 @@ def test_sharded_strategies(strategy):
 )
 def test_stock_callbacks_that_would_read_a_stale_risk(callback, options, match):
     refused(match, callbacks=[callback()], options=options | {"enable_checkpointing": True})
+
+
+def test_a_callback_that_keeps_its_own_average():
+    averager = Hook(
+        on_train_epoch_start=lambda trainer, module: setattr(averager, "kept", AveragedModel(module.network))
+    )
+    refused("Hook delivers an average", callbacks=[averager], steps=3)
 
 
 def test_callbacks_that_disagree():

@@ -1,6 +1,8 @@
 """Every way of training gives the df that refitting gives."""
 
+import copy
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -91,7 +93,38 @@ def annealed(self, x, y):
     return F.mse_loss(self(x), y) + getattr(self, "strength", 0) * self.network[0].weight.square().sum()
 
 
+class Configured(Regressor):
+    """Anneals a penalty from the third epoch on, after the early audits, through nested settings."""
+
+    def __init__(self):
+        super().__init__()
+        self.config, self.factor = {"penalty": SimpleNamespace(weight=0.0)}, torch.zeros(())
+
+    def on_train_epoch_start(self):
+        self.config["penalty"].weight = self.hparams["weight"] = float(self.current_epoch > 1)
+        self.factor.fill_(0.3 * (self.current_epoch > 1))
+
+    def training_step(self, batch, batch_idx):
+        weight = self.config["penalty"].weight * self.hparams["weight"] * self.factor
+        return F.mse_loss(self(batch[0]), batch[1]) + weight * self.network[0].weight.square().sum()
+
+
+class OwnAverage(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.average = copy.deepcopy(self.network).requires_grad_(False)
+
+    def forward(self, x):
+        return (self.network if self.training else self.average)(x)[:, 0]
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        for average, parameter in zip(self.average.parameters(), self.network.parameters(), strict=True):
+            average.lerp_(parameter.detach(), 0.3)
+
+
 MODULES = {
+    "settings changed in place": Configured,
+    "an average that the module keeps": OwnAverage,
     "one cycle": scheduled(lambda o: optim.lr_scheduler.OneCycleLR(o, 0.05, total_steps=9), "step"),
     "step decay": scheduled(lambda o: optim.lr_scheduler.StepLR(o, 1, 0.3), "epoch"),
     "tensor rate": lambda: Regressor(optimizer=lambda p: optim.Adam(p, lr=torch.tensor(0.02), foreach=False)),

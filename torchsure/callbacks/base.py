@@ -1,7 +1,15 @@
 """A base class for callbacks that either of Lightning's packages accepts."""
 
-import lightning.pytorch
-import pytorch_lightning
+from lightning_utilities.core import rank_zero
+
+# Importing either package takes over the logger of both. Leave it with the one that the user imported.
+_users_logger = rank_zero.log
+
+import pytorch_lightning  # noqa: E402, I001
+import lightning.pytorch  # noqa: E402
+
+if _users_logger.name != rank_zero.__name__:
+    rank_zero.log = _users_logger
 
 
 class LightCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]

@@ -7,23 +7,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from torchsure.history import METRICS, History
 from torchsure.packages import is_lightning
 
+# Filed apart, so that TensorBoard's first page shows the curves that are read by themselves.
+_BAND_TAGS = {"sure/df_lower": "sure_charts/df_lower", "sure/df_upper": "sure_charts/df_upper"}
+_CHOSEN_TAG = "sure_charts/chosen_epoch"
 _CHARTS = {
-    "torchsure": {
-        "Training error and SURE, by epoch": [
-            "Multiline",
-            ["^sure/(train_mse|risk)$", "^sure_chosen_epoch/risk$"],
-        ],
-        "Degrees of freedom with 95% interval, by epoch": [
-            "Margin",
-            ["sure/df", "sure/df_lower", "sure/df_upper"],
-        ],
+    "torchsure, by epoch. The level line ends at the chosen epoch.": {
+        "SURE (above) and training error": ["Multiline", ["^sure/(risk|train_mse)$", f"^{_CHOSEN_TAG}$"]],
+        "Degrees of freedom, with 95% interval": ["Margin", ["sure/df", *_BAND_TAGS.values()]],
     }
 }
 
@@ -45,7 +41,10 @@ def publish(trainer: Any, metrics: Mapping[str, float], first: bool) -> None:
                 logger.experiment.add_custom_scalars(_CHARTS)
             # One event for all tags: writing an event costs more than a small network's step.
             summary = Summary(
-                value=[Summary.Value(tag=tag, simple_value=value) for tag, value in named.items()]
+                value=[
+                    Summary.Value(tag=_BAND_TAGS.get(tag, tag), simple_value=value)
+                    for tag, value in named.items()
+                ]
             )
             logger.experiment.file_writer.add_summary(summary, epoch)
         else:
@@ -54,10 +53,11 @@ def publish(trainer: Any, metrics: Mapping[str, float], first: bool) -> None:
 
 
 def conclude(trainer: Any, history: History, summary: str) -> None:
-    """Mark the chosen epoch in TensorBoard with an upright line, and leave the summary there."""
+    """Mark the chosen epoch in TensorBoard with a level line that ends there, and leave the summary there."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if is_lightning(logger, "TensorBoardLogger"):
             logger.experiment.add_text("sure/summary", summary, int(history["epoch"][-1]))
-            if history.best_epoch is not None:
-                for height in (np.nanmin(history["train_mse"]), np.nanmax(history["risk"])):
-                    logger.experiment.add_scalar("sure_chosen_epoch/risk", height, history.best_epoch)
+            if (best := history.best_epoch) is not None:
+                # TensorBoard keeps one point a step, and smooths any line but a level one.
+                for epoch in sorted({0, best}):
+                    logger.experiment.add_scalar(_CHOSEN_TAG, history.at(best)["risk"], epoch)

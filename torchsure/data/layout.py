@@ -35,7 +35,7 @@ class Layout:
     """Where things lie in this run's batches, worked out from the first."""
 
     def __init__(self, fields: Fields, batch: Any, module: nn.Module, single_samples: bool) -> None:
-        self.fields = fields
+        self.fields, self.predict_fn = fields, fields.predict_fn
         roles = {role: fields.paths(batch, role) for role in ("mask", "error_bars", "sample_id")}
         self.mask, self.error_bars, self.sample_id = (paths[0] if paths else None for paths in roles.values())
         reserved = [path for paths in roles.values() for path in paths]
@@ -101,8 +101,8 @@ class Layout:
 
     def predict(self, module: nn.Module, batch: Any, like: Tensor) -> Tensor:
         """The module's predictions, laid out as the targets ``like`` are."""
-        if self.fields.predict_fn is not None:
-            output = self.fields.predict_fn(module, batch)
+        if self.predict_fn is not None:
+            output = self.predict_fn(module, batch)
         else:
             output = module.get_submodule(self.network)(*(trees.fetch(batch, path) for path in self.inputs))
         parts = [leaf for leaf in trees.flatten(output).values() if isinstance(leaf, Tensor)]

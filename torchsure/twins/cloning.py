@@ -39,7 +39,7 @@ def clone(module: nn.Module, optimizers: list[Optimizer], extras: Any) -> tuple[
     for value in _attribute_values(module):
         if isinstance(value, FunctionType | partial):
             _rebind(value, own, memo, cells)
-        elif isinstance(value, DataLoader | Dataset) or is_lightning(value, *_SHARED_LIGHTNING_CLASSES):
+        elif is_shared(value):
             memo[id(value)] = value
     # An optimiser's own pickling drops L-BFGS's parameter list, and a scheduler patches its step.
     copies = [memo.setdefault(id(optimizer), object.__new__(type(optimizer))) for optimizer in optimizers]
@@ -64,6 +64,11 @@ def clone(module: nn.Module, optimizers: list[Optimizer], extras: Any) -> tuple[
         if (compiled := vars(original).get("_compiled_call_impl")) is not None:
             part._compiled_call_impl = memo.get(id(compiled))  # pickling drops what Module.compile set
     return twin, copies, extras
+
+
+def is_shared(value: Any) -> bool:
+    """Whether twins refer to this very object, and not to a copy."""
+    return isinstance(value, DataLoader | Dataset) or is_lightning(value, *_SHARED_LIGHTNING_CLASSES)
 
 
 def _attribute_values(module: nn.Module) -> Iterator[Any]:

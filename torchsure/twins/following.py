@@ -55,7 +55,7 @@ class Follower:
         self.weights = Weights(self.model)
         self.hooks_move_weights = False
         self.unfollowed_changes = 0
-        """How often a tensor attribute changed between steps. That is harmless only if nothing uses it."""
+        """How often a tensor or an object was replaced between steps. That is harmless only if nothing uses it."""
         self.set_in_step: Changes = {}
         self._hooks = [name for name in _BETWEEN_STEP_HOOKS if overrides(self.model, name)]
         self.can_be_disturbed = _can_be_disturbed(trainer)
@@ -99,7 +99,7 @@ class Follower:
                 attributes.assign(lane.namespaces, settings)
             self.set_in_step |= {key: settings[key] for key in settings.keys() & self.set_in_step.keys()}
             self.unfollowed_changes += any(
-                isinstance(changes[key], Tensor) for key in changes.keys() - settings.keys()
+                _may_matter(changes[key]) for key in changes.keys() - settings.keys()
             )
         return replayed
 
@@ -203,6 +203,11 @@ def _can_be_disturbed(trainer: Any) -> bool:
         and type(callback).__name__ not in _HARMLESS_CALLBACKS
         for hook in _CALLBACK_STEP_HOOKS
     )
+
+
+def _may_matter(value: Any) -> bool:
+    """An emptied list is an epoch's outputs being dropped."""
+    return not (isinstance(value, list | dict) and not value)
 
 
 def _frozen(group: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ negative just below them and positive just above. And every observed target has 
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ from torchsure.data.layout import Layout, Rows, is_copy
 from torchsure.errors import UnsupportedSetupError
 from torchsure.randomness import seeded
 from torchsure.twins.predicting import Traits
+from torchsure.twins.step_prediction import forwards_wrapped
 from torchsure.twins.steps import Moment, Step
 from torchsure.twins.twin import Twin
 
 _MARGIN = 1e-3
-_MARGIN_IF_RANDOM = 0.5  # the step's own noise, such as jittered inputs, moves its minimum
+_MARGIN_IF_RANDOM = 0.5
 
 
 class _Found(BaseException):
@@ -65,7 +66,7 @@ class LossCheck:
         self.scratch.go_to(self.moments[draw])
         return self._predict(rows, trees.cloned(rows.batch))
 
-    def traits(self, rows: Rows) -> Traits:
+    def _traits(self, rows: Rows) -> Traits:
         before = self.predictions(rows)
         self.scratch.go_to(self.moments[0])
         batch = self.layout.with_targets(rows, 2 * rows.targets + 1, copies=False)
@@ -86,15 +87,31 @@ class LossCheck:
             )
         return mode.slope
 
-    def check_minimum(self, rows: Rows, spread: Tensor, target_is_input: bool) -> None:
-        """``spread`` is the targets' standard deviation at each position. This uses up the scratch twin."""
-        observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
+    def check_minimum(self, rows: Rows, spread: Tensor) -> Traits:
+        """``spread`` is the targets' standard deviation at each position."""
         self.slope(rows, rows.targets)  # a step may begin by constraining the weights
-        if target_is_input:
-            self._hold_outputs()
+        traits = self._traits(rows)
+        # Where the target is also the input, moving it would move the prediction. Hold the outputs still.
+        held: dict[Any, Any] = {}
+        with (
+            forwards_wrapped(self.scratch.module, held.setdefault)
+            if traits.target_is_input
+            else nullcontext()
+        ):
+            if self._smallest_at_predictions(rows, spread):
+                return traits
+        raise UnsupportedSetupError(
+            "The loss is not smallest where the predictions equal the targets, so the two are not comparable "
+            "and SURE would be wrong. Either the step rescales the targets (do that in the data set), or it "
+            "predicts in another way than module(x) (pass predict_fn=), or its loss broadcasts shape (n, 1) "
+            "against (n,) (squeeze the prediction), or it is not a regression loss."
+        )
+
+    def _smallest_at_predictions(self, rows: Rows, spread: Tensor) -> bool:
+        observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
         predictions = self.predictions(rows)
-        if not predictions[observed].isfinite().all():
-            return
+        if not observed.any() or not predictions[observed].isfinite().all():
+            return True  # there is nothing to judge by, and no reading will be shown
         centre = torch.where(observed, predictions, rows.targets)
         rounding = (0.02 if self.coarse else 1e-5) * (predictions.abs() + predictions[observed].abs().mean())
 
@@ -105,14 +122,11 @@ class LossCheck:
             axis = (0,) if len(inside) >= 16 and inside.shape[1] <= 32 else (0, 1)
             return bool(((inside & observed).sum(axis) >= 0.9 * observed.sum(axis)).all())
 
-        if bracketed(_MARGIN) or (self._is_random(rows) and bracketed(_MARGIN_IF_RANDOM)):
-            return
-        raise UnsupportedSetupError(
-            "The loss is not smallest where the predictions equal the targets, so the two are not comparable "
-            "and SURE would be wrong. Either the step rescales the targets or inputs (do that in the data "
-            "set), or it predicts in another way than module(x) (pass predict_fn=), or its loss broadcasts "
-            "shape (n, 1) against (n,) (squeeze the prediction), or it is not a regression loss."
-        )
+        if bracketed(_MARGIN):
+            return True
+        # A step's own noise, such as jittered inputs, moves its minimum, but differently at each draw.
+        first, second = (self.slope(rows, centre, draw).nan_to_num() for draw in (0, 1))
+        return bool((first + second).norm() < 4 * (first - second).norm()) and bracketed(_MARGIN_IF_RANDOM)
 
     def check_all_used(self, rows: Rows) -> None:
         unused = self.slope(rows, rows.targets) == 0
@@ -136,7 +150,7 @@ class LossCheck:
     def check_targets_not_held(self, rows: Rows) -> None:
         """A copy of the targets that the module keeps as an input would not be perturbed."""
         held = [
-            value for space in self.scratch.namespaces for value in space.values()
+            value for space in self.scratch.namespaces.values() for value in space.values()
         ] + self.scratch.weights.buffers()
         for tensor in held:
             if rows.targets.numel() > 1 and is_copy(tensor, rows.targets):
@@ -153,23 +167,6 @@ class LossCheck:
     def _predict(self, rows: Rows, batch: Any) -> Tensor:
         with torch.no_grad(), self.scratch.precision.forward_context():
             return self.layout.predict(self.scratch.module, batch, rows.targets)
-
-    def _is_random(self, rows: Rows) -> bool:
-        targets = self.predictions(rows) if rows.observed is None else rows.targets
-        first, second = (self.slope(rows, targets, draw).nan_to_num() for draw in (0, 1))
-        return not torch.equal(first, second)
-
-    def _hold_outputs(self) -> None:
-        """Where the target is also the input, moving it would move the prediction. Hold the outputs still."""
-        module = self.scratch.module
-        outputs: dict[Any, Any] = {}
-
-        def held(part: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda *args, **kwargs: outputs.setdefault(part, forward(*args, **kwargs))
-
-        for part in (module, *module.children()):
-            if next(part.parameters(), None) is not None:
-                part.forward = held(part, part.forward)
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -20,25 +19,25 @@ class Traits:
 
 @contextmanager
 def predicting(lanes: list[Twin], mode: str) -> Iterator[None]:
-    """Put the lanes in ``"eval"`` mode or leave them in ``"train"`` mode, and undo whatever predicting changes."""
-    modules = [part for lane in lanes for part in lane.parts]
-    flags = [part.training for part in modules]
+    """Put the lanes in ``"eval"`` mode, or leave them in ``"train"``, and undo what predicting changes."""
+    spaces = [(space, dict(space)) for lane in lanes for space in lane.namespaces.values()]
     buffers = [(buffer, buffer.clone()) for lane in lanes for buffer in lane.weights.buffers()]
+    # Module.train is slow, and needed only where a class has its own.
+    particular = [
+        (lane.module, lane.module.training) for lane in lanes if lane.has_own_train and mode == "eval"
+    ]
     try:
-        if mode == "eval":
-            _set_mode(lanes, modules, [False] * len(modules))
+        for space, _ in spaces if mode == "eval" else ():
+            if "_modules" in space:
+                space["training"] = False
+        for module, _ in particular:
+            module.eval()
         with torch.compiler.set_stance("force_eager"):
             yield
     finally:
-        _set_mode(lanes, modules, flags)
-        for buffer, saved in buffers:
-            buffer.detach().copy_(saved)
-
-
-def _set_mode(lanes: list[Twin], modules: list[Any], flags: list[bool]) -> None:
-    # Module.train is slow, and needed only where a class has its own.
-    for lane in lanes:
-        if lane.has_own_train:
-            lane.module.train(flags[0])
-    for part, flag in zip(modules, flags, strict=True):
-        vars(part)["training"] = flag
+        for module, training in particular:
+            module.train(training)
+        for space, saved in spaces:
+            space.update(saved)
+        for buffer, value in buffers:
+            buffer.detach().copy_(value)

@@ -7,14 +7,16 @@ import psutil
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim.swa_utils import AveragedModel
 
 from torchsure.errors import UnsupportedSetupError
 from torchsure.packages import is_lightning
 from torchsure.twins.attributes import namespaces
 
+_AVERAGES = "delivers an average of the weights, not the ones that were trained"
 _OTHER_WEIGHTS = {
-    "StochasticWeightAveraging": "delivers an average of the weights, not the ones that were trained",
-    "WeightAveraging": "delivers an average of the weights, not the ones that were trained",
+    "StochasticWeightAveraging": _AVERAGES,
+    "WeightAveraging": _AVERAGES,
     "ModelPruning": "chooses weights to remove by looking at the fit, which the twins cannot repeat",
 }
 _COPIES_OF_TRAINED = 5  # the weight, its gradient, two optimiser moments, and the best epoch's weight
@@ -40,9 +42,7 @@ def check_trainer(trainer: Any) -> None:
     for callback in trainer.callbacks:
         for name, cause in _OTHER_WEIGHTS.items():
             if is_lightning(callback, name):
-                problems.append(
-                    f"{type(callback).__name__} {cause}. Remove it, or stop with a validation split."
-                )
+                problems.append(_other_weights(callback, cause))
         if str(getattr(callback, "monitor", "")).startswith("sure/") and (
             remedy := _off_epoch(callback, trainer)
         ):
@@ -69,8 +69,24 @@ def _off_epoch(callback: Any, trainer: Any) -> str | None:
     return None if (by_default if chosen is None else chosen) else f"Pass {argument}=True"
 
 
+def check_no_averaging(trainer: Any) -> None:
+    """A callback may start its average at any epoch, so this is asked again at each reading."""
+    for callback in trainer.callbacks:
+        if any(isinstance(value, AveragedModel) for value in vars(callback).values()):
+            raise UnsupportedSetupError(_other_weights(callback, _AVERAGES))
+
+
+def _other_weights(callback: Any, cause: str) -> str:
+    return f"{type(callback).__name__} {cause}. Remove it, or stop with a validation split."
+
+
 def check_memory(module: Any, num_probes: int, device: torch.device) -> None:
-    plain = [value for space in namespaces(module) for value in space.values() if isinstance(value, Tensor)]
+    plain = [
+        value
+        for space in namespaces(module).values()
+        for value in space.values()
+        if isinstance(value, Tensor)
+    ]
     tensors = [
         t for t in (*module.parameters(), *module.buffers(), *plain) if not is_lazy(t) and not t.is_sparse
     ]

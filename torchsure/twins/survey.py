@@ -1,7 +1,7 @@
 """Trying the user's module on the user's data, with throwaway twins, before any number is shown."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from torchsure.twins import audit
 from torchsure.twins.choosing import WorkCounter
 from torchsure.twins.loss_check import LossCheck
 from torchsure.twins.predicting import predicting
+from torchsure.twins.step_prediction import StepPrediction
 from torchsure.twins.tuning import Tuning, tune
 from torchsure.twins.twin import Twin, Weights, backstage
 
@@ -41,6 +42,7 @@ class Survey:
             self.layout = Layout(fields, batch, trainer.lightning_module, data.single_samples)
             self._one_batch = rows = self.layout.read(batch)
             check_targets(self.layout, rows)
+            self._choose_predictor(rows)
             with self._scratch() as check:
                 self._predict_or_explain(check, rows)
                 with WorkCounter() as counter:
@@ -100,6 +102,30 @@ class Survey:
         ):
             yield LossCheck(scratch, self.layout, self.trainer)
 
+    def _choose_predictor(self, rows: Rows) -> None:
+        """If the loss does not see ``module(x)``, try what the step itself feeds the network.
+
+        Nothing is refused here: where neither fits, the checks that follow name the cause.
+        """
+        layout = self.layout
+        if (
+            layout.predict_fn
+            or layout.fields.inputs is not None
+            or not self.trainer.lightning_module.automatic_optimization
+        ):
+            return
+        observed = rows.targets if rows.observed is None else rows.targets[rows.observed]
+        spread = observed.std(correction=0)
+        with suppress(Exception), self._scratch() as check:
+            check.check_minimum(rows, spread)
+            return
+        with suppress(Exception), self._scratch() as check:
+            layout.predict_fn = StepPrediction.find(check.scratch, rows)
+            # A step that jitters or mixes its inputs does not predict the training rows.
+            if not check.check_minimum(rows, spread).is_random:
+                return
+        layout.predict_fn = None
+
     def _predict_or_explain(self, check: LossCheck, rows: Rows) -> None:
         try:
             check.predictions(rows)
@@ -158,5 +184,4 @@ class Survey:
     def _check_minimum(self, check: LossCheck) -> None:
         groups = self.census.groups
         spread = torch.from_numpy(groups.std[groups.of(self.first.shapes)]).to(self.first.targets)
-        self.traits = check.traits(self.first)
-        check.check_minimum(self.first, spread, self.traits.target_is_input)
+        self.traits = check.check_minimum(self.first, spread)

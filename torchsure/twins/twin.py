@@ -3,8 +3,9 @@
 import copy
 import inspect
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -96,20 +97,18 @@ class Twin:
             save_checkpoint=_ignore,
         )
         self.module.trainer = self.view
-        self.parts = list(self.module.modules())
-        self.has_own_train = any(type(part).train is not nn.Module.train for part in self.parts)
-        for part in self.parts:
+        parts = list(self.module.modules())
+        self.has_own_train = any(type(part).train is not nn.Module.train for part in parts)
+        for part in parts:
             if is_lightning(part, "LightningModule"):
                 vars(part).update(log=_ignore, log_dict=_ignore, print=_ignore)
-        self.takes_batch_idx = len(inspect.signature(type(self.module).training_step).parameters) > 2
 
     def go_to(self, moment: Moment) -> None:
         vars(self.view).update(current_epoch=moment.current_epoch, global_step=moment.global_step)
         moment.random.restore()
 
     def loss(self, step: Step, batch: Any) -> Tensor | None:
-        arguments = (batch, step.batch_idx) if self.takes_batch_idx else (batch,)
-        self.output = self.strategy.training_step(*arguments)
+        self.output = self.strategy.training_step(*step_arguments(self.module, batch, step.batch_idx))
         return self.output.get("loss") if isinstance(self.output, Mapping) else self.output
 
     def take(self, step: Step, batch: Any) -> None:
@@ -165,6 +164,15 @@ class Twin:
             trained, gradients, used.tolist(), sparse, strict=True
         ):
             parameter.grad = None if not share else gradient.to_sparse(1) if was_sparse else gradient
+
+
+def step_arguments(module: Any, batch: Any, batch_idx: int) -> tuple[Any, ...]:
+    return (batch, batch_idx) if _takes_batch_idx(type(module).training_step) else (batch,)
+
+
+@lru_cache(maxsize=8)
+def _takes_batch_idx(training_step: Callable[..., Any]) -> bool:
+    return len(inspect.signature(training_step).parameters) > 2
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
