@@ -92,11 +92,15 @@ def obstacle(trainer: Any) -> str | None:
 
 
 def stacking_pays(work: Work, num_weights: int, num_probes: int, device: torch.device) -> bool:
-    """Stacking saves each twin's Python overhead, and costs the control's arithmetic. Times are in microseconds."""
-    speed = 1 if device.type == "cpu" else 100
+    """Stacking saves each twin's overhead, and costs the control's arithmetic. Times are in microseconds."""
+    on_cpu = device.type == "cpu"
+    # A recording holds every lane's activations at once.
+    if (num_probes + 1) * work.elements > (2**24 if on_cpu else 2**26):
+        return False
+    speed = 1 if on_cpu else 100
     arithmetic = (work.products / 10_000 + work.elements / 400 + num_weights / 400) / speed
     convolutions = work.convolution_products / 10_000 / speed
-    one_by_one = num_probes * (300 + 50 * work.operations + arithmetic + convolutions)
+    one_by_one = num_probes * (500 + 80 * work.operations + arithmetic + convolutions)
     # Stacked convolutions become grouped ones, which are slower.
-    stacked = 250 + 20 * work.operations + (num_probes + 1) * (1.1 * arithmetic + 1.5 * convolutions)
+    stacked = 250 + 20 * work.operations + (num_probes + 1) * (arithmetic + 1.5 * convolutions)
     return stacked < one_by_one

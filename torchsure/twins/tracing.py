@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from torchsure.data import trees
@@ -81,7 +82,13 @@ def trace(
 
     # Made beforehand, so that the loss itself, which no gradient needs, drops off the tape.
     seed = weights[trained[0]].new_full(weights[0].shape[:1], 1 / step.accumulate)
-    with torch.compiler.set_stance("force_eager"), torch.enable_grad(), Recorder() as recorder:
+    # vmap would run a fused attention kernel once for each lane.
+    with (
+        torch.compiler.set_stance("force_eager"),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.enable_grad(),
+        Recorder() as recorder,
+    ):
         losses = vmap(one_lane, randomness="same")(named, per_lane)
         gradients = torch.autograd.grad(
             losses.reshape(seed.shape), [tensors[n] for n in trained], seed, materialize_grads=True
