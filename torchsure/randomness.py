@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,10 +67,10 @@ def seeded(device: torch.device, seed: int) -> RandomState:
 
 
 @contextmanager
-def generators_kept(*owners: Any) -> Iterator[None]:
-    """Put back the private generators that data sets and their transforms hold."""
+def generators_kept(generators: Iterable[Any]) -> Iterator[None]:
+    """Put private generators back afterwards."""
     undo = []
-    for found in _generators_within(owners, depth=7):
+    for found in generators:
         if isinstance(found, np.random.Generator):
             undo.append((setattr, (found.bit_generator, "state", found.bit_generator.state)))
         elif isinstance(found, random.Random):
@@ -84,7 +84,8 @@ def generators_kept(*owners: Any) -> Iterator[None]:
             restore(*arguments)
 
 
-def _generators_within(node: Any, depth: int) -> Iterator[Any]:
+def generators_within(node: Any, depth: int) -> Iterator[Any]:
+    """The private generators that an object holds, such as those of a data set's transforms."""
     if isinstance(node, torch.Generator | np.random.Generator | np.random.RandomState | random.Random):
         yield node
     elif depth and not isinstance(node, type):
@@ -92,4 +93,4 @@ def _generators_within(node: Any, depth: int) -> Iterator[Any]:
         # A long collection is the data itself, not a list of transforms.
         if len(members) <= 64:
             for member in members if isinstance(members, list | tuple) else members.values():
-                yield from _generators_within(member, depth - 1)
+                yield from generators_within(member, depth - 1)

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
+from functools import partial
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.cases import Regressor, fit, mlp, table
-from torchsure import SUREEarlyStopping
+from tests.cases import Regressor, fit, loader, mlp, table
+from torchsure import SUREEarlyStopping, SUREMonitor
 
 ROWS = 45
 
@@ -55,6 +56,25 @@ def run(case, strategy):
     }
 
 
+def shuffled_and_resumed():
+    """Lightning's own shuffling sampler, on a linear model that converges to its 21 coefficients."""
+    batches, options = loader(*table(rows=101, columns=20), batch_size=26), {"strategy": "ddp", "devices": 2}
+
+    def train(epochs, **more):
+        monitor = SUREMonitor(num_probes=64, verbose=False)
+        module = Regressor(lambda: nn.Linear(20, 1), partial(torch.optim.SGD, lr=0.15))
+        return monitor, fit(module, batches, monitor, accelerator="cpu", epochs=epochs, **options, **more)
+
+    train(10)[1].save_checkpoint("half.ckpt")
+    straight, resumed = train(20)[0], train(20, ckpt_path="half.ckpt")[0]
+    history = {name: values.tolist() for name, values in resumed.history.items()}
+    return {
+        "history": history,
+        "same": resumed.history == straight.history,
+        "rows": len(resumed.leverages.index),
+    }
+
+
 class Ranked(Regressor):
     def on_train_start(self):
         self.trainer.train_dataloader.sampler.rank = self.global_rank
@@ -62,6 +82,6 @@ class Ranked(Regressor):
 
 if __name__ == "__main__":
     strategy, *cases = sys.argv[1:]
-    results = {case: run(case, strategy) for case in cases}
+    results = {case: run(case, strategy) if case in CASES else shuffled_and_resumed() for case in cases}
     with open(f"rank{os.environ.get('LOCAL_RANK', 0)}.json", "w") as file:
         json.dump(results, file)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.callbacks import ddp_script
+from tests.cases import assert_within_error
 from torchsure.history import METRICS
 
 
@@ -33,7 +34,10 @@ def assert_as_on_one_process(result, case):
 
 
 def test_launched():
-    first, second = launch("ddp", *ddp_script.CASES)
+    first, second = launch("ddp", *ddp_script.CASES, "shuffled")
+    assert first["shuffled"]["same"]
+    assert first["shuffled"]["rows"] == 101
+    assert_within_error(first["shuffled"]["history"], 21)
     for case in ("vectorized", "general"):
         assert first[case] == second[case]
         assert_as_on_one_process(first[case], case)

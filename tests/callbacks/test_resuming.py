@@ -19,6 +19,7 @@ from tests.cases import (
     same_weights,
     table,
     trainer,
+    with_step,
 )
 from tests.oracles import assert_df_matches_refit, sgd_smoother
 from torchsure import SUREEarlyStopping, SUREMonitor, UnsupportedSetupError
@@ -44,7 +45,18 @@ def every_epoch():
     return ModelCheckpoint(".", "{epoch}", save_top_k=-1)
 
 
+def clamp(self):
+    self.network[0].weight.data.clamp_(-0.6, 0.6)
+
+
+def branches(self, x, y):
+    loss = nn.functional.mse_loss(self(x), y)
+    return loss if loss > 0.1 else 2 * loss
+
+
 MODULES = {
+    "constraint": lambda: with_step(None, on_train_epoch_end=clamp)(lambda: mlp(nn.ReLU(), width=64)),
+    "left the stack": lambda: with_step(branches)(lambda: mlp(nn.ReLU(), width=64)),
     "adam": lambda: Regressor(lambda: mlp(nn.BatchNorm1d(64), nn.Dropout(0.1), width=64), one_cycle),
     "l-bfgs": lambda: Regressor(optimizer=lambda parameters: optim.LBFGS(parameters, lr=0.2, max_iter=2)),
     "lazy": lambda: Regressor(lambda: nn.Sequential(nn.LazyLinear(32), nn.ReLU(), nn.Linear(32, 1))),
@@ -163,3 +175,29 @@ def test_a_stored_version_1_checkpoint_resumes():
     fit(Regressor(), loader(*rows, shuffle=False), straight, epochs=6)
     fit(Regressor(), loader(*rows, shuffle=False), resumed, epochs=6, ckpt_path=stored)
     assert resumed.history["df"] == pytest.approx(straight.history["df"], rel=1e-3)
+
+
+def test_a_checkpoint_written_after_an_error_resumes(vectorize):
+    def step(self, x, y):
+        assert self.global_step < 6 or not self.trainer.is_global_zero
+        return nn.functional.mse_loss(self(x), y)
+
+    straight, resumed = SUREMonitor(vectorize=vectorize), SUREMonitor(vectorize=vectorize)
+    fitter = trainer(SUREMonitor(vectorize=vectorize), epochs=4)
+    with pytest.raises(AssertionError):
+        fitter.fit(with_step(step)(), batches())
+    fitter.save_checkpoint("rescued.ckpt")
+    fit(Regressor(), batches(), resumed, epochs=4, ckpt_path="rescued.ckpt")
+    fit(Regressor(), batches(), straight, epochs=4)
+    assert resumed.history["df"][:2].tolist() == straight.history["df"][:2].tolist()
+    assert straight.history["df"][1] < resumed.history["df"][2]
+
+
+def test_going_back_past_a_change_of_the_perturbation(vectorize):
+    x, y = table(rows=100, columns=60, noise=3.0)
+    module = Regressor(lambda: nn.Linear(60, 1, bias=False), lambda parameters: optim.SGD(parameters, lr=0.1))
+    stop = SUREEarlyStopping(patience=100, min_delta=1e9, num_probes=32, noise_std=3.0, vectorize=vectorize)
+    lower = Hook(on_train_epoch_end=lambda trainer, module: setattr(stop._run.estimator, "step_scale", 0.1))
+    fit(module, loader(x, y, batch_size=100), stop, lower, epochs=4)
+    fit(module, loader(x, y, batch_size=100), stop, epochs=1)
+    assert_within_error(stop.history, np.trace(sgd_smoother(x, [np.arange(100)] * 2, 0.1)))

@@ -389,3 +389,15 @@ def test_one_probes_standard_error_allows_for_equal_rows():
     smoother = sgd_smoother(X[:40], [np.arange(40)] * 2, LR)
     exact = np.sqrt(2 * (np.sum(smoother**2) - np.sum(np.diag(smoother) ** 2)))
     assert exact < monitor.history["df_stderr"][-1] < 3 * exact
+
+
+def test_one_mask_entry_for_all_outputs_of_a_row():
+    observed, y = torch.arange(100) % 4 > 0, torch.stack([Y, Y.flip(0)], dim=1)
+
+    class Masked(Linear):
+        def training_step(self, batch):
+            return (self(batch[0]) - batch[1])[batch[2]].square().sum() / 75
+
+    monitor = SUREMonitor(num_probes=PROBES, mask=2)
+    fit(Masked(outputs=2), loader(X, y, observed, batch_size=100), monitor, epochs=5)
+    assert_within_error(monitor.history, 2 * np.trace(sgd_smoother(X[observed], [np.arange(75)] * 5, LR)))

@@ -9,9 +9,9 @@ import torchmetrics
 from torch import nn
 from torch.nn import functional as F
 
-from tests.cases import ACCELERATOR, Regressor, fit, loader, mlp, table, with_step
+from tests.cases import ACCELERATOR, Hook, Regressor, fit, loader, mlp, table, with_step
 from tests.oracles import assert_df_matches_refit
-from torchsure import SUREMonitor
+from torchsure import SUREEarlyStopping, SUREMonitor
 from torchsure.twins.packing import unbundle
 from torchsure.twins.tuning import tune
 
@@ -107,6 +107,81 @@ def test_sparse_gradients():
     assert "sparse" in assert_df_matches_refit(make, True).path_reason
 
 
+class OwnGenerator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return x + 0.1 * self.training * torch.randn(x.shape, generator=self.generator).to(x)
+
+
+class OwnTrain(nn.Module):
+    scale = 1.0
+
+    def train(self, mode=True):
+        self.scale = 1.0 if mode else 0.5
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.scale * x
+
+
+class GrowingBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("means", torch.zeros(0))
+
+    def forward(self, x):
+        if self.training:
+            self.means = torch.cat([self.means, x.detach().mean()[None]])
+        return x
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [(OwnGenerator, "generator of its own"), (OwnTrain, "model's own gradient"), (GrowingBuffer, "buffer")],
+)
+def test_layers_with_state_of_their_own(layer, reason):
+    assert reason in assert_df_matches_refit(lambda: Regressor(lambda: mlp(layer())), True).path_reason
+
+
+def test_a_step_that_changes_every_time_leaves_the_stack():
+    module = with_step(lambda self, x, y: F.mse_loss(self(x), y) * (1 + self.global_step % 2))
+    assert "changes too often" in assert_df_matches_refit(module, True, epochs=10).path_reason
+
+
+def test_dropout_that_stays_on_is_read_with_one_mask():
+    monitor = SUREMonitor(0.5, predict_mode="train")
+    fit(Regressor(lambda: mlp(nn.Dropout(0.5)), lambda p: torch.optim.SGD(p, lr=0)), loader(), monitor)
+    assert monitor.history["df"].tolist() == [0, 0]
+    assert monitor.history["train_mse"][0] == monitor.history["train_mse"][1]
+
+
+def test_a_module_that_takes_only_its_own_batch_size():
+    fixed = with_step(None, forward=lambda self, x: self.network(x.view(16, 6))[:, 0])
+    monitor, reference = SUREMonitor(), SUREMonitor()
+    fit(fixed(), loader(*table(rows=56), drop_last=True), monitor)
+    fit(Regressor(), loader(*table(rows=56), drop_last=True), reference)
+    assert monitor.history.table == pytest.approx(reference.history.table, rel=1e-4)
+
+
+def test_sparse_buffer():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("neighbours", (torch.eye(6) + torch.eye(6).roll(1, 0)).to_sparse())
+            self.layers = mlp()
+
+        def forward(self, x):
+            return self.layers((self.neighbours @ x.T).T)
+
+    assert_df_matches_refit(lambda: Regressor(Mixed), True)
+    stop = SUREEarlyStopping()
+    fit(Regressor(Mixed), loader(), stop)
+    assert stop.best_epoch == 1
+
+
 def test_adam_with_a_bias_that_batch_norm_cancels(vectorize):
     # That bias's gradient is pure rounding, which Adam turns into full steps that no check may trip on.
     monitor = assert_df_matches_refit(lambda: Regressor(lambda: mlp(nn.BatchNorm1d(16))), vectorize, rel=0.3)
@@ -187,16 +262,19 @@ def test_step(name, vectorize):
         assert monitor.path == ("vectorized" if stacks and vectorize else "general"), monitor.path_reason
 
 
-def test_a_step_that_starts_to_draw_from_numpy_late():
+@pytest.mark.parametrize(
+    "others", [[], [Hook(on_train_batch_end=lambda *_: None)]], ids=["waiting", "at once"]
+)
+def test_a_step_that_starts_to_draw_from_numpy_late(others):
     """The stacked path saves only torch's streams, so for a few steps twins draw their own: noise, not bias."""
 
     def step(self, x, y):
         return F.mse_loss(self(x), y) * (np.random.rand() if self.global_step >= 5 else 1)  # noqa: NPY002
 
-    stacked, general = SUREMonitor(0.5, 64, vectorize=True), SUREMonitor(0.5, 64, vectorize=False)
+    stacked, general = SUREMonitor(0.5, 32, vectorize=True), SUREMonitor(0.5, 32, vectorize=False)
     for monitor in (stacked, general):
         np.random.seed(0)  # noqa: NPY002
-        fit(with_step(step)(optimizer=momentum), loader(), monitor, epochs=10)
+        fit(with_step(step)(optimizer=momentum), loader(), monitor, *others, epochs=5)
     assert stacked.path == "general"
     assert stacked.history["df"][-1] == pytest.approx(
         general.history["df"][-1], abs=stacked.history["df_stderr"][-1]

@@ -115,6 +115,11 @@ class Endless(data.IterableDataset):
         return itertools.cycle([(X[0], Y[0]), (X[1], Y[1])])
 
 
+class Empty(data.IterableDataset):
+    def __iter__(self):
+        return iter(())
+
+
 class OneShot(data.IterableDataset):
     def __init__(self):
         self.rows = (pair for pair in zip(X, Y, strict=True))
@@ -133,6 +138,7 @@ def test_streams_and_samplers():
     refused("cannot be copied for a second reading", batches=data.DataLoader(OneShot(), 16))
     refused("sampler has no length", batches=data.DataLoader(data.TensorDataset(X, Y), 16, sampler=Cycle()))
     refused("not integers", batches=data.DataLoader({"a": (X[0], Y[0])}, sampler=["a"]))
+    refused("yields no batch", batches=data.DataLoader(Empty()))
     refused("collection of loaders", batches={"a": loader(), "b": loader()})
 
 

@@ -93,6 +93,16 @@ def annealed(self, x, y):
     return F.mse_loss(self(x), y) + getattr(self, "strength", 0) * self.network[0].weight.square().sum()
 
 
+def with_weight_noise(parameters):
+    def add_noise(optimizer, args, kwargs):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+
+    optimizer = optim.Adam(parameters, 0.02)
+    optimizer.register_step_post_hook(add_noise)
+    return optimizer
+
+
 class Configured(Regressor):
     """Anneals a penalty from the third epoch on, after the early audits, through nested settings."""
 
@@ -128,6 +138,7 @@ MODULES = {
     "one cycle": scheduled(lambda o: optim.lr_scheduler.OneCycleLR(o, 0.05, total_steps=9), "step"),
     "step decay": scheduled(lambda o: optim.lr_scheduler.StepLR(o, 1, 0.3), "epoch"),
     "tensor rate": lambda: Regressor(optimizer=lambda p: optim.Adam(p, lr=torch.tensor(0.02), foreach=False)),
+    "hook on the optimiser": lambda: Regressor(optimizer=with_weight_noise),
     "manual": Manual,
     "clamp at batch end": with_step(None, on_train_batch_end=clamp),
     "clamp at batch start": with_step(None, on_train_batch_start=clamp),

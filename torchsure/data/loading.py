@@ -13,7 +13,7 @@ from torchsure.data import trees
 from torchsure.data.sampling import Indices, reachable_batches
 from torchsure.errors import UnsupportedSetupError
 from torchsure.packages import overrides
-from torchsure.randomness import generators_kept
+from torchsure.randomness import generators_kept, generators_within
 
 MAX_UNSIZED_SAMPLES = 200_000
 """A stream with no ``__len__`` that yields more than this is taken to be endless."""
@@ -44,9 +44,12 @@ class TrainingSet:
         )
 
     def first(self, merge: int = 1) -> Any:
-        for _, batch in self.batches(merge, limit=1):
-            first = batch
-        return first
+        batches = list(self.batches(merge, limit=1))
+        if not batches:
+            raise UnsupportedSetupError(
+                "The training loader yields no batch. Check the data set and its filters."
+            )
+        return batches[0][1]
 
     def batches(self, merge: int, limit: int | None = None) -> Iterator[tuple[Indices | None, Any]]:
         """One pass, with ``merge`` of the user's batches in each of ours."""
@@ -58,7 +61,8 @@ class TrainingSet:
             if merge > 1:
                 groups = [np.concatenate(groups[i : i + merge]) for i in range(0, len(groups), merge)]
             source = zip(groups, self._fetch(groups), strict=True)
-        with generators_kept(getattr(self.loader, "dataset", None), getattr(self.loader, "collate_fn", None)):
+        owners = [getattr(self.loader, name, None) for name in ("dataset", "collate_fn")]
+        with generators_kept(generators_within(owners, depth=7)):
             for indices, batch in source:
                 if batch is not None:
                     yield indices, self._transfer(batch)

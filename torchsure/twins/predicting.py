@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchsure.randomness import generators_kept
 from torchsure.twins.twin import Twin
 
 
@@ -32,7 +33,10 @@ def predicting(lanes: list[Twin], mode: str) -> Iterator[None]:
                 space["training"] = False
         for module, _ in particular:
             module.eval()
-        with torch.compiler.set_stance("force_eager"):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            generators_kept(g for lane in lanes for g in lane.generators),
+        ):
             yield
     finally:
         for module, training in particular:

@@ -48,6 +48,7 @@ def save(lockstep: Lockstep) -> dict[str, Any]:
         "training": pack(training),
         "alive": [twin.alive for twin in twins],
         "obstacle": lockstep.obstacle if lockstep.stack_failed else None,
+        "hooks_move_weights": lockstep.follower.hooks_move_weights,
         "optimizer_fingerprint": _optimizer_fingerprint(lockstep.trainer),
     }
 
@@ -56,6 +57,7 @@ def load(lockstep: Lockstep, saved: dict[str, Any], same_run: bool) -> None:
     """``same_run`` is false for a second fit, in which the optimisers may have started afresh."""
     model = lockstep.follower.weights
     stored = lockstep.follower.model.state_dict().keys()
+    lockstep.follower.hooks_move_weights = saved["hooks_move_weights"]
     lockstep.perturbation.scale = saved["weights"]["scale"]
     same_optimizer = same_run and saved["optimizer_fingerprint"] == _optimizer_fingerprint(lockstep.trainer)
     for number, twin in enumerate(lockstep.lanes[1:]):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsure.packages import is_lightning, package_of
-from torchsure.randomness import isolated
+from torchsure.randomness import generators_within, isolated
 from torchsure.ranks import Ranks
 from torchsure.twins.attributes import namespaces
 from torchsure.twins.cloning import clone
@@ -72,6 +72,7 @@ class Twin:
         )
         self.weights = Weights(self.module)
         self.namespaces = namespaces(self.module)
+        self.generators = [g for space in self.namespaces.values() for g in generators_within(space, depth=1)]
         self.ranks = ranks
         self.output: Any = None
         self.alive = True
