@@ -117,9 +117,12 @@ class History(Mapping[str, NDArray[Any]]):
         try:
             content = json.loads(Path(path).read_bytes())
             if (version := content["torchsure_history"]) != FORMAT_VERSION:
-                raise ValueError(f"it has format {version!r}, so a newer torchsure is needed")
+                raise ValueError(
+                    f"its format is {version!r} and not {FORMAT_VERSION}; a newer torchsure may read it"
+                )
             columns = np.array([content["columns"][name] for name in COLUMNS], dtype=np.float64)
-            return cls(columns.T, content["best_epoch"])
+            best = content["best_epoch"]
+            return cls(columns.T, None if best is None else int(best))
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is not a file from History.save that can be read here: {error!r}."

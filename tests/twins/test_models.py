@@ -293,6 +293,12 @@ class Picture(nn.Module):
         return self.head(self.layers(x.view(-1, 1, 2, 3)).flatten(1))
 
 
+class NoiseInMemoryOrder(nn.Module):
+    def forward(self, x):
+        noise = torch.randn(x.numel()).as_strided(x.shape, x.stride())
+        return x + 0.3 * self.training * noise
+
+
 class Viewing(nn.Module):
     def forward(self, x):
         return x.view(len(x), -1).view(x.shape)
@@ -304,7 +310,7 @@ class Viewing(nn.Module):
     [
         (mlp, "fused"),
         (lambda: Picture(nn.BatchNorm2d(4, affine=False, momentum=1.0)), "channels last"),
-        (lambda: Picture(nn.Dropout(0.3)), None),
+        (lambda: Picture(NoiseInMemoryOrder()), None),
         (lambda: Picture(Viewing()), None),
     ],
 )

@@ -13,12 +13,11 @@ from torchsure.callbacks.handover import Handover
 from torchsure.callbacks.results import Results
 from torchsure.callbacks.summary import describe
 from torchsure.data.fields import Fields
-from torchsure.errors import UnsupportedSetupError
+from torchsure.errors import UnsupportedSetupError, changed_outside_step
 from torchsure.history import History, Leverages
 from torchsure.run import Run, weights_fingerprint
 from torchsure.settings import Settings
 from torchsure.twins import preflight
-from torchsure.twins.following import CHANGED_OUTSIDE_STEP
 
 
 class SUREMonitor(LightCallback):
@@ -161,7 +160,7 @@ class SUREMonitor(LightCallback):
         if trainer.is_global_zero and self._handover.in_child and trainer.strategy.launcher is not None:
             self._handover.send(self.state_dict())
         if weights_fingerprint(pl_module) not in self._read_weights:
-            raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format("the weights after the last reading"))
+            raise changed_outside_step("the weights after the last reading")
         if self.verbose and trainer.is_global_zero:
             print(textwrap.fill(f"torchsure: {self.summary}", width=100))
 

@@ -6,19 +6,18 @@ or an outsider, which they cannot follow.
 """
 
 from dataclasses import dataclass
-from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchsure.data.loading import TRANSFER_HOOKS
-from torchsure.errors import UnsupportedSetupError
+from torchsure.errors import UnsupportedSetupError, changed_outside_step
 from torchsure.packages import overrides
 from torchsure.twins import attributes
 from torchsure.twins.attributes import AttributeWatch, Changes
 from torchsure.twins.steps import ModelStep, Moment
-from torchsure.twins.twin import Twin, Weights, backstage, settings_of
+from torchsure.twins.twin import Twin, Weights, backstage
 
 _BETWEEN_STEP_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
 
@@ -31,12 +30,6 @@ _CALLBACK_STEP_HOOKS = (
     "on_train_batch_end",
 )
 _HARMLESS_CALLBACKS = ("TQDMProgressBar", "RichProgressBar", "ModelCheckpoint", "LearningRateMonitor")
-
-CHANGED_OUTSIDE_STEP = (
-    "Something other than the optimiser and the module's training hooks changed {}, as pruning, weight "
-    "averaging or a callback that edits weights would. The twins cannot follow that, so df would be wrong. "
-    "Remove it, or move a constraint into the module's on_train_batch_end."
-)
 
 
 @dataclass
@@ -61,20 +54,17 @@ class Follower:
         self.can_be_disturbed = _can_be_disturbed(trainer)
         self._pending: list[_HookCall] = []
         self._watch = AttributeWatch(self.model)
-        self._optimizers = list(trainer.optimizers)
-        self._settings = [[_frozen(group) for group in opt.param_groups] for opt in self._optimizers]
-        self._trained = [p.requires_grad for p in self.weights.parameters()]
-        self._optimizer_states = self._states()
 
     def announce(self, hook: str, step: ModelStep | None = None) -> None:
-        """Note a module hook that Lightning is about to call. Twins run it only if it proves to move weights,
-        since most such hooks only log, print or save."""
+        """Note a module hook that Lightning is about to call.
+
+        Twins run it only if it proves to move weights, since most such hooks only log, print or save.
+        """
         if hook in self._hooks:
             self._pending.append(_HookCall(hook, Moment.of(self.trainer), step))
 
     def step_changes(self) -> Changes:
         """What the model's step assigned, for the lanes that do not run its Python."""
-        self._optimizer_states = self._states()
         found = self._watch.changes().items()
         changes = {
             key: value for key, value in found if attributes.is_setting(value) or isinstance(value, Tensor)
@@ -127,56 +117,13 @@ class Follower:
             # DDP overwrites the other ranks' buffers whenever it likes.
             model = self.weights.parameters() if control.ranks.rank else self.weights.all()
         except KeyError as error:
-            raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format(f"the parameter {error}")) from None
+            raise changed_outside_step(f"the parameter {error}") from None
         pairs = enumerate(zip(model, control.weights.all(), strict=False))
         return [number for number, (a, b) in pairs if not _same(a, b, exact)]
 
     def check_structure(self) -> None:
         if [name for name, _ in self.model.named_parameters()] != self.weights.parameter_names:
-            raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format("which parameters the module has"))
-
-    def check_optimizer_state(self) -> None:
-        if self.trainer.optimizers != self._optimizers or not _identical(
-            self._states(), self._optimizer_states
-        ):
-            raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format("the optimiser or its state"))
-
-    def training_plan_changed(self) -> bool:
-        """Whether parameters were frozen, thawed or given to an optimiser, as fine-tuning does."""
-        return [p.requires_grad for p in self.weights.parameters()] != self._trained or any(
-            len(opt.param_groups) != len(seen)
-            for opt, seen in zip(self._optimizers, self._settings, strict=True)
-        )
-
-    def follow_training_plan(self) -> None:
-        parameters = self.weights.parameters()
-        self._trained = [p.requires_grad for p in parameters]
-        for lane in self.lanes:
-            own = dict(zip(parameters, lane.weights.parameters(), strict=True))
-            for original, parameter in own.items():
-                parameter.requires_grad_(original.requires_grad)
-            for source, optimizer in zip(self._optimizers, lane.optimizers, strict=True):
-                for group in source.param_groups[len(optimizer.param_groups) :]:
-                    optimizer.add_param_group(_frozen(group) | {"params": [own[p] for p in group["params"]]})
-        for optimizer, seen in zip(self._optimizers, self._settings, strict=True):
-            seen += [_frozen(group) for group in optimizer.param_groups[len(seen) :]]
-
-    def settings_changed(self) -> bool:
-        return [[_frozen(group) for group in opt.param_groups] for opt in self._optimizers] != self._settings
-
-    def follow_settings(self) -> None:
-        """Pass on new learning rates and the like, but not what an adaptive optimiser keeps in its groups."""
-        for index, (optimizer, seen) in enumerate(zip(self._optimizers, self._settings, strict=True)):
-            for number, group in enumerate(optimizer.param_groups):
-                before, now = seen[number], _frozen(group)
-                for lane in self.lanes:
-                    own = lane.optimizers[index].param_groups[number]
-                    current = _frozen(own)
-                    own.update({k: v for k, v in now.items() if k == "lr" or current.get(k) == before.get(k)})
-                seen[number] = now
-
-    def _states(self) -> list[Any]:
-        return [state for optimizer in self._optimizers for state in optimizer.state.values()]
+            raise changed_outside_step("which parameters the module has")
 
     def _follow_scalar_buffer(self, number: int) -> None:
         """A one-value buffer that all twins agree on is a setting. Any other change is refused."""
@@ -184,7 +131,7 @@ class Follower:
         copies = [lane.weights.all()[number] for lane in self.lanes]
         is_buffer = number >= len(self.weights.parameter_names)
         if not (is_buffer and value.numel() == 1 and all(_same(copy, copies[0], True) for copy in copies)):
-            raise UnsupportedSetupError(CHANGED_OUTSIDE_STEP.format(repr(self.weights.names[number])))
+            raise changed_outside_step(repr(self.weights.names[number]))
         for copy in copies:
             copy.copy_(value.reshape(copy.shape))
 
@@ -208,16 +155,6 @@ def _can_be_disturbed(trainer: Any) -> bool:
 def _may_matter(value: Any) -> bool:
     """An emptied list is an epoch's outputs being dropped."""
     return not (isinstance(value, list | dict) and not value)
-
-
-def _frozen(group: dict[str, Any]) -> dict[str, Any]:
-    """A group's settings as values that compare simply and do not change afterwards."""
-    return {k: v.tolist() if isinstance(v, Tensor) else v for k, v in settings_of(group).items()}
-
-
-def _identical(these: list[Any], those: list[Any]) -> bool:
-    # Merely looking up a parameter's state adds an empty entry.
-    return len(these) >= len(those) and all(map(is_, these, those))
 
 
 def _same(a: Tensor, b: Tensor, exact: bool) -> bool:

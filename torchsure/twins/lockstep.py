@@ -13,6 +13,7 @@ from torchsure.randomness import RandomState, TorchState
 from torchsure.ranks import Ranks
 from torchsure.twins import attributes, audit
 from torchsure.twins.following import Follower
+from torchsure.twins.schedules import Schedules
 from torchsure.twins.stack import NotTheSameStep, Stack
 from torchsure.twins.steps import ModelStep, Moment, look_up_together
 from torchsure.twins.tuning import Tuning, tune
@@ -35,6 +36,7 @@ class Lockstep:
         """The unperturbed control, then the twins."""
         self._arrange(self.lanes)
         self.follower = Follower(trainer, self.lanes)
+        self.schedules = Schedules(trainer, self.follower.weights, self.lanes)
         self.lazy = any(map(is_lazy, self.follower.weights.all()))
         self._current: ModelStep | None = None
         self._waiting: list[ModelStep] = []
@@ -60,7 +62,7 @@ class Lockstep:
         audited = trainer.global_step >= self._next_audit
         if audited or follower.can_be_disturbed or not batch_idx:
             self.settle()
-            follower.check_optimizer_state()
+            self.schedules.check_optimizer_state()
             audited |= follower.unfollowed_changes > self._changes_seen
             self._changes_seen = follower.unfollowed_changes
         audited |= self.follow_optimizers()
@@ -94,6 +96,7 @@ class Lockstep:
             )
         done = step.moment.global_step
         step.optimizes = self.trainer.global_step > done or not follower.model.automatic_optimization
+        self.schedules.note_step()
         step.output, step.changes = output, follower.step_changes()
         step.gradients = {
             n: p.grad for n, p in enumerate(follower.weights.parameters()) if p.grad is not None
@@ -140,15 +143,15 @@ class Lockstep:
 
     def follow_optimizers(self) -> bool:
         """Returns whether the set of trained parameters changed."""
-        follower = self.follower
-        if new_plan := follower.training_plan_changed():
+        schedules = self.schedules
+        if new_plan := schedules.training_plan_changed():
             self._catch_up()
             self._unstack()
-            follower.follow_training_plan()
+            schedules.follow_training_plan()
             self._next_audit = 0
-        if follower.settings_changed():
+        if schedules.settings_changed():
             self._catch_up()
-            follower.follow_settings()
+            schedules.follow_settings()
         return new_plan
 
     def share_state(self) -> None:
