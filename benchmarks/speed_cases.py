@@ -80,9 +80,9 @@ _LARGE = table(lambda: mlp(64, 768, 3), count=4096, columns=64, batch_size=256)
 TARGETS = {
     "64×64 network, 400 rows": Case(table(), 100, {"num_probes": 8}, 1.5),
     "the same, bare Trainer": Case(table(), 100, {"num_probes": 8}, 1.5, bare=True),
-    "768×768×768 network, 4,096 rows": Case(_LARGE, 10, {"num_probes": 1}, 2.5),
+    "768×768×768 network, 4,096 rows": Case(_LARGE, 30, {"num_probes": 1}, 2.5),
     "the same, read every tenth epoch": Case(_LARGE, 30, {"num_probes": 1, "every_n_epochs": 10}, 2.1),
-    "Image prior, 128×128": Case(image_prior, 150, {"num_probes": 1, "predict_mode": "train"}, 2.3),
+    "Image prior, 128×128": Case(image_prior, 500, {"num_probes": 1, "predict_mode": "train"}, 2.3),
 }
 UNTUNED = {
     "Convolution": Case(table(convolution, columns=64), 30),

@@ -1,10 +1,11 @@
-"""The memory that monitoring adds, each fit in a fresh process."""
+"""The memory that monitoring adds, each fit in a fresh process. Needs Linux."""
 
 import logging
 import multiprocessing
 import os
-import resource
+import re
 import warnings
+from pathlib import Path
 
 import lightning as L
 import psutil
@@ -38,7 +39,9 @@ def _measure(width, count, batch_size, probes, epochs) -> tuple[int, int]:
     callbacks = [SUREMonitor(num_probes=probes, verbose=False), resident] if probes else [resident]
     trainer = L.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=callbacks, barebones=True)
     trainer.fit(*table(lambda: mlp(width=width), count, batch_size=batch_size)())
-    return resident.bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # getrusage would report the parent's peak.
+    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return resident.bytes, int(peak[1]) * 1024
 
 
 def report(quick: bool) -> None:

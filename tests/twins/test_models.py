@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from tests.cases import ACCELERATOR, Hook, Regressor, fit, loader, mlp, table, with_step
 from tests.oracles import assert_df_matches_refit
 from torchsure import SUREEarlyStopping, SUREMonitor
-from torchsure.twins.packing import unbundle
+from torchsure.twins.packing import unbundle, unpack
 from torchsure.twins.tuning import tune
 
 
@@ -429,7 +429,7 @@ def test_unperturbed_twin_equals_the_model(monkeypatch):
     monkeypatch.setattr("torchsure.run.Run.read", lambda self: ({}, None))
     module = Regressor(lambda: mlp(nn.BatchNorm1d(16), nn.Dropout(0.3)))
     fit(module, loader(*table()), monitor, epochs=5, gradient_clip_val=0.5, accumulate_grad_batches=2)
-    twins = unbundle(monitor.state_dict())["run"]["twins"]["weights"]["tensors"]
-    for name, tensor in module.state_dict().items():
-        assert torch.equal(twins[name][1], tensor)
-        assert torch.equal(twins[name][2], tensor)
+    packed = unbundle(monitor.state_dict())["run"]["twins"]["packed"]
+    for number in (0, 1):
+        twin = unpack(packed, number)["weights"]
+        assert all(torch.equal(twin[name], tensor) for name, tensor in module.state_dict().items())

@@ -217,6 +217,8 @@ class Lockstep:
                 try:
                     if self.lanes[number].alive:
                         self.lanes[number].take(step, batch)
+                        if self.tuning and step.optimizes:
+                            self.lanes[number].optimizers[0].zero_grad()  # frees what the next step would
                 except Exception as error:
                     # On several ranks the others are already waiting for this twin's gradient.
                     if self._untouched or self.ranks.size > 1:

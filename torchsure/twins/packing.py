@@ -12,7 +12,8 @@ def pack(items: list[Any]) -> dict[str, Any]:
     """The twins' like-shaped states as one, with their tensors stacked."""
     first = items[0]
     if all(isinstance(item, Tensor) and not item.is_sparse and item.shape == first.shape for item in items):
-        return {"stacked": torch.stack(items).detach().cpu()}
+        with torch.no_grad():
+            return {"stacked": (torch.stack(items) if len(items) > 1 else first.detach()[None]).cpu()}
     if all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
         return {"fields": {key: pack([item[key] for item in items]) for key in first}}
     return {"each": items}

@@ -35,18 +35,22 @@ def go_back(lockstep: Lockstep, snapshot: dict[str, Any]) -> None:
 
 
 def save(lockstep: Lockstep) -> dict[str, Any]:
-    twins = lockstep.lanes[1:]
-    training = [
+    """Like a module's ``state_dict``, this may share memory with the live tensors."""
+    names = lockstep.follower.weights.names
+    twins = [
         {
-            "optimizers": {n: opt.state_dict() for n, opt in enumerate(twin.optimizers)},
+            "weights": dict(zip(names, twin.weights.all(), strict=True)),
+            "optimizers": {
+                number: optimizer.state_dict() for number, optimizer in enumerate(twin.optimizers)
+            },
             "precision": twin.precision.state_dict(),
+            "alive": twin.alive,
         }
-        for twin in twins
+        for twin in lockstep.lanes[1:]
     ]
     return {
-        "weights": weights_of(lockstep),
-        "training": pack(training),
-        "alive": [twin.alive for twin in twins],
+        "packed": pack(twins),
+        "scale": lockstep.perturbation.scale,
         "obstacle": lockstep.obstacle if lockstep.stack_failed else None,
         "hooks_move_weights": lockstep.follower.hooks_move_weights,
         "optimizer_fingerprint": _optimizer_fingerprint(lockstep.trainer),
@@ -58,19 +62,18 @@ def load(lockstep: Lockstep, saved: dict[str, Any], same_run: bool) -> None:
     model = lockstep.follower.weights
     stored = lockstep.follower.model.state_dict().keys()
     lockstep.follower.hooks_move_weights = saved["hooks_move_weights"]
-    lockstep.perturbation.scale = saved["weights"]["scale"]
+    lockstep.perturbation.scale = saved["scale"]
     same_optimizer = same_run and saved["optimizer_fingerprint"] == _optimizer_fingerprint(lockstep.trainer)
     for number, twin in enumerate(lockstep.lanes[1:]):
-        tensors = saved["weights"]["tensors"]
+        state = unpack(saved["packed"], number)
         # A buffer that checkpoints leave out starts afresh in the model, and so in the twins.
         pairs = zip(model.names, model.all(), strict=True)
-        twin.weights.load([tensors[name][number + 1] if name in stored else own for name, own in pairs])
-        twin.alive = saved["alive"][number]
+        twin.weights.load([state["weights"][name] if name in stored else own for name, own in pairs])
+        twin.alive = state["alive"]
         if same_optimizer:
-            training = unpack(saved["training"], number)
-            twin.precision.load_state_dict(training["precision"])
-            for optimizer, state in zip(twin.optimizers, training["optimizers"].values(), strict=True):
-                optimizer.load_state_dict(state)
+            twin.precision.load_state_dict(state["precision"])
+            for optimizer, own in zip(twin.optimizers, state["optimizers"].values(), strict=True):
+                optimizer.load_state_dict(own)
     if saved["obstacle"] is not None and same_run:
         lockstep.obstacle, lockstep.stack_failed = saved["obstacle"], True
 

@@ -104,6 +104,10 @@ class Twin:
             if is_lightning(part, "LightningModule"):
                 vars(part).update(log=_ignore, log_dict=_ignore, print=_ignore)
 
+    def __del__(self) -> None:
+        # The module and its view refer to each other, so the weights would wait for the garbage collector.
+        vars(getattr(self, "view", self)).clear()
+
     def go_to(self, moment: Moment) -> None:
         vars(self.view).update(current_epoch=moment.current_epoch, global_step=moment.global_step)
         moment.random.restore()
