@@ -60,6 +60,8 @@ def rebuild(node: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
 
 def cloned(batch: Any, replacements: Mapping[Path, Tensor] | None = None) -> Any:
     """A batch with tensors of its own, which a step may change in place."""
+    if type(batch) is list and not replacements and all(type(leaf) is Tensor for leaf in batch):
+        return [leaf.clone() for leaf in batch]  # the usual batch, met at every step
     leaves = flatten(batch) | dict(replacements or {})
     return rebuild(batch, {path: leaf.clone() for path, leaf in leaves.items() if isinstance(leaf, Tensor)})
 

@@ -1,6 +1,6 @@
 """Recording the tensor operations of a function once, to repeat them without Python's overhead.
 
-``make_fx`` records too, but tracing a small step with it takes longer than many whole fits.
+``make_fx`` and ``torch.compile`` take too long to start for a fit that lasts a second.
 """
 
 from collections import defaultdict
