@@ -26,7 +26,7 @@ def measure(part: str, case: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(part: str, options: argparse.Namespace) -> pd.DataFrame:
-    cases = load(part).cases(options.quick, options.device)[: options.limit]
+    cases = load(part).cases(options.quick, options.device)
     file = options.save and options.save / f"{part}.jsonl"
     saved = map(json.loads, file.read_text().splitlines() if file and file.exists() else [])
     records = [record for record in saved if record["case"] in cases]
@@ -46,7 +46,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--quick", action="store_true", help="a few short runs, to see that it works")
-    parser.add_argument("--limit", type=int, help="only the first so many runs of tables, pictures or hard")
     parser.add_argument("--jobs", type=int, default=1, help="processes, of one thread each")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for the pictures")
     parser.add_argument("--save", type=Path, help="a folder that keeps finished runs, to go on from them")

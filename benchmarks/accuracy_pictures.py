@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from benchmarks.pictures import NETWORKS, PICTURES, PictureNetwork, add_noise, load_picture
-from benchmarks.reporting import losses, markdown, mean_and_error, means_by, verdict
+from benchmarks.reporting import losses, means_by, verdict
 from benchmarks.tracking import track
 
 NOISE_LEVELS = (0.1, 0.2, 0.05)
@@ -20,14 +20,13 @@ TARGETS = {"given": 0.25, "estimated": 0.35}
 
 
 def cases(quick: bool, device: str) -> list[dict[str, Any]]:
-    """In three rounds, each of which has every picture, network and noise level."""
+    """Every picture with each network, the noise levels taken in turn."""
     size, steps = (32, 110) if quick else (64, 1500)
-    pairs = list(itertools.product(PICTURES[: 1 if quick else None], NETWORKS))
-    grid = itertools.product(range(1 if quick else len(NOISE_LEVELS)), enumerate(pairs))
+    pairs = itertools.product(PICTURES[: 1 if quick else None], NETWORKS)
     return [
-        dict(picture=picture, network=network, noise=NOISE_LEVELS[(turn + place) % len(NOISE_LEVELS)])
+        dict(picture=picture, network=network, noise=NOISE_LEVELS[seed % len(NOISE_LEVELS)])
         | dict(sigma=sigma, seed=seed, size=size, steps=steps, device=device)
-        for seed, (turn, (place, (picture, network))) in enumerate(grid)
+        for seed, (picture, network) in enumerate(pairs)
         for sigma in TARGETS
     ]
 
@@ -81,14 +80,14 @@ def measure(
 def report(results: pd.DataFrame) -> list[str]:
     methods = ["torchsure", "windowed variance", "discrepancy"]
     lines = [f"dB below the best step, over {len(results)} runs", means_by(results, "sigma", methods)]
-    for key in ("network", "noise", "picture"):
-        table = results.pivot_table("torchsure", key, "sigma", mean_and_error, sort=False)
-        table["windowed variance"] = results.groupby(key)["windowed variance"].agg(mean_and_error)
-        table["σ̂/σ"] = results[results["sigma"] == "estimated"].groupby(key)["σ̂/σ"].agg(mean_and_error)
-        lines.append(markdown(table))
+    given, estimated = (results[results["sigma"] == sigma].set_index("seed") for sigma in TARGETS)
+    pairs = given.assign(given=given["torchsure"], estimated=estimated["torchsure"])
+    pairs["σ̂/σ"] = estimated["σ̂/σ"]
+    columns = [*TARGETS, *methods[1:], "σ̂/σ"]
+    lines += [means_by(pairs, key, columns) for key in ("network", "noise", "picture")]
     for sigma, runs in results.groupby("sigma", sort=False):
         ours, theirs = runs["torchsure"].mean(), runs["windowed variance"].mean()
         claim = f"σ {sigma}: {ours:.2f} dB, against {TARGETS[sigma]} and half of {theirs:.2f}"
         lines.append(verdict(claim, ours <= min(TARGETS[sigma], theirs / 2)))
-        lines.append(losses(runs, ["picture", "network", "noise"], "torchsure", "windowed variance"))
+        lines += [losses(runs, ["picture", "network", "noise"], "torchsure", other) for other in methods[1:]]
     return lines

@@ -4,7 +4,7 @@ import pandas as pd
 
 
 def mean_and_error(values: pd.Series, digits: int = 2) -> str:
-    return f"{values.mean():.{digits}f} ± {values.sem():.{digits}f}"
+    return f"{values.mean():.{digits}f}" + (f" ± {values.sem():.{digits}f}" if len(values) > 1 else "")
 
 
 def markdown(table: pd.DataFrame) -> str:
@@ -25,9 +25,5 @@ def verdict(claim: str, met: bool) -> str:
 def losses(results: pd.DataFrame, keys: list[str], ours: str, theirs: str) -> str:
     """Every group in which our mean is the worse, with the paired difference."""
     gaps = results.assign(gap=results[ours] - results[theirs]).groupby(keys, sort=False)["gap"]
-    lost = [
-        f"{' '.join(map(str, key))} ({mean_and_error(gap) if len(gap) > 1 else f'{gap.mean():.2f}'})"
-        for key, gap in gaps
-        if gap.mean() > 0
-    ]
+    lost = [f"{' '.join(map(str, key))} ({mean_and_error(gap)})" for key, gap in gaps if gap.mean() > 0]
     return f"Lost to {theirs} in {len(lost)} of {gaps.ngroups}: {'; '.join(lost) or 'none'}."
