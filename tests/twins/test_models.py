@@ -433,3 +433,18 @@ def test_unperturbed_twin_equals_the_model(monkeypatch):
     for number in (0, 1):
         twin = unpack(packed, number)["weights"]
         assert all(torch.equal(twin[name], tensor) for name, tensor in module.state_dict().items())
+
+
+@pytest.mark.parametrize("counter", ["current_epoch", "global_step"])
+def test_forward_that_depends_on_the_trainers_progress(counter, vectorize):
+    def forward(self, x):
+        return self.network(x)[:, 0] * (1 + min(getattr(self, counter), 12) / 12)
+
+    monitor, errors, (x, y) = SUREMonitor(0.5, vectorize=vectorize), [], table()
+    measure = Hook(
+        on_train_epoch_end=lambda _, module: errors.append(
+            F.mse_loss(module(x.to(module.device)).cpu(), y).item()
+        )
+    )
+    fit(with_step(None, forward=forward)(), loader(), monitor, measure, epochs=5)
+    assert monitor.history["train_mse"] == pytest.approx(errors, rel=1e-3)

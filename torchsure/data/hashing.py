@@ -37,8 +37,15 @@ class RowHasher:
 
 def fingerprint(tensors: list[Tensor]) -> int:
     """A checksum that tells one set of weights from another, the same on every device."""
-    words = [_words(tensor.detach().reshape(1, -1), 1) for tensor in tensors if not tensor.is_sparse]
-    return hash(tuple(int(part.sum()) for part in words))
+    dense = [tensor for tensor in tensors if not tensor.is_sparse]
+    if not dense:
+        return 0
+    with torch.no_grad():
+        return int(
+            _words(
+                torch.cat([tensor.reshape(1, -1).to(dense[-1].device) for tensor in dense], dim=1), 1
+            ).sum()
+        )
 
 
 def _words(column: Tensor, rows: int) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torchsure.packages import overrides
 from torchsure.twins.cloning import is_shared
 
 Namespaces = dict[str, dict[Any, Any]]
@@ -99,6 +100,13 @@ def assign(spaces: Namespaces, changes: Changes) -> None:
     for (name, key), value in changes.items():
         if name in spaces:
             spaces[name][key] = value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def may_gather(module: nn.Module) -> bool:
+    """Whether the module has somewhere to pile up an epoch's outputs."""
+    values = [value for space in namespaces(module).values() for value in space.values()]
+    hooked = overrides(module, "on_train_epoch_start") or overrides(module, "on_train_epoch_end")
+    return hooked or any(map(is_metric, module.modules())) or any(type(v) in (list, deque) for v in values)
 
 
 def forget_epoch(twin: Any, model: Any) -> None:

@@ -38,6 +38,7 @@ class Lockstep:
         self.follower = Follower(trainer, self.lanes)
         self.schedules = Schedules(trainer, self.follower.weights, self.lanes)
         self.lazy = any(map(is_lazy, self.follower.weights.all()))
+        self._gathers = attributes.may_gather(trainer.lightning_module)
         self._current: ModelStep | None = None
         self._waiting: list[ModelStep] = []
         self._may_wait = 0
@@ -53,7 +54,7 @@ class Lockstep:
     def begin_epoch(self) -> None:
         self.follower.announce("on_train_epoch_start")
         self.follower.check_structure()
-        for lane in self.lanes if self.stack is None else ():
+        for lane in self.lanes if self.stack is None and self._gathers else ():
             attributes.forget_epoch(lane.module, self.follower.model)
 
     def begin_step(self, batch: Any, batch_idx: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SMALL = 2**16  # elements; a larger tensor is not worth copying once more
+_SMALL = 2**13  # elements; a larger tensor is not worth copying once more
 
 
 def pack(items: list[Any]) -> dict[str, Any]:

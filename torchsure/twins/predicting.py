@@ -27,6 +27,8 @@ def predicting(lanes: list[Twin], mode: str) -> Iterator[None]:
     particular = [
         (lane.module, lane.module.training) for lane in lanes if lane.has_own_train and mode == "eval"
     ]
+    for lane in lanes:
+        lane.go_to_present()
     try:
         for space, _ in spaces if mode == "eval" else ():
             if "_modules" in space:

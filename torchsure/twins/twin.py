@@ -112,6 +112,11 @@ class Twin:
         vars(self.view).update(current_epoch=moment.current_epoch, global_step=moment.global_step)
         moment.random.restore()
 
+    def go_to_present(self) -> None:
+        """See the real trainer's counters again."""
+        for counter in ("current_epoch", "global_step"):
+            vars(self.view).pop(counter, None)
+
     def loss(self, step: Step, batch: Any) -> Tensor | None:
         self.output = self.strategy.training_step(*step_arguments(self.module, batch, step.batch_idx))
         return self.output.get("loss") if isinstance(self.output, Mapping) else self.output
