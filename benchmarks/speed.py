@@ -105,7 +105,7 @@ def main() -> None:
     if "untuned" in arguments.parts:
         paired(timer, sized(UNTUNED), repeats)
     if "ddp" in arguments.parts:
-        case = dataclasses.replace(small, bare=True)
+        case = dataclasses.replace(small, bare=True, target=None)
         paired(
             Timer("cpu"),
             sized({"DDP, two processes, bare Trainer": case}),

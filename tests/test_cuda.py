@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cases import Hook, Regressor, fit, loader, mlp, same_weights
+from tests.cases import Regressor, fit, loader, mlp, same_weights
 from torchsure import SUREEarlyStopping, SUREMonitor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,19 +20,12 @@ def test_the_gpu_gives_the_cpus_figures(precision, vectorize):
     assert gpu.history["df"][-1] == pytest.approx(cpu.history["df"][-1], rel=close)
 
 
-def test_dropout_masks_and_the_users_stream_survive_cuda_graphs():
-    monitor, graphs = SUREMonitor(), []
-
-    def note(trainer, module):
-        graphs.extend(program.tape._graph for program in monitor._run.lockstep.stack._programs.values())
-
+def test_the_users_weights_and_cuda_stream_are_untouched(vectorize):
     outcomes = []
-    for callbacks in ([], [monitor, Hook(on_train_epoch_end=note)]):
+    for callbacks in ([], [SUREMonitor(vectorize=vectorize)]):
         module = Regressor(lambda: mlp(nn.Dropout(0.3)))
         fit(module, loader(pin_memory=True), *callbacks, epochs=6)
         outcomes.append((module, torch.rand(1, device="cuda").item()))
-    assert graphs
-    assert all(graphs)
     assert same_weights(outcomes[0][0], outcomes[1][0])
     assert outcomes[0][1] == outcomes[1][1]
 

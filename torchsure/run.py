@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from torchsure.twins.survey import Survey
 
 _SAMPLE_KEYS = 64  # enough of the rows' keys to tell whether two training sets overlap
 _RECHECK_FACTOR = 8
+
+_FINISHED: WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = WeakKeyDictionary()
+"""Each module's last run, so that a new callback on a trained module does not count from zero."""
 
 
 class Run:
@@ -104,10 +108,18 @@ class Run:
             "twins": snapshots.save(lockstep),
         }
 
+    def finish(self) -> dict[str, Any] | None:
+        """The state from which a later fit goes on. A ``fast_dev_run`` is too short to count."""
+        state = None if self.trainer.fast_dev_run else self.state_dict()
+        if state is not None:
+            _FINISHED[self.trainer.lightning_module] = state
+        return state
+
     def _applicable(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
         """The saved state if it belongs to these weights, or None if they start a new count."""
-        if saved is not None and saved["weights"] == self.initial_weights:
-            return saved
+        for state in (saved, _FINISHED.get(self.trainer.lightning_module)):
+            if state is not None and state["weights"] == self.initial_weights:
+                return state
         if self.trainer.global_step > 0:
             raise UnsupportedSetupError(
                 "This run resumes from weights whose twins were not saved with them, so df would restart at "

@@ -46,6 +46,7 @@ def run(case, strategy):
     )
     devices = 1 if strategy == "auto" else 2
     fit(module, batches, stop, strategy=strategy, devices=devices, accelerator="cpu", epochs=40, **options)
+    assert stop.state_dict()
     x, y = rows.tensors
     return {
         "history": stop.history.table.tolist(),

@@ -135,6 +135,17 @@ def test_a_second_fit_goes_on_counting(new_trainer, vectorize):
     assert monitor.history["epoch"].tolist() == list(range(3 if new_trainer else 5))
 
 
+def test_a_new_callback_on_a_trained_module_goes_on_counting():
+    kept, new = SUREMonitor(), SUREMonitor()
+    for first, second in ((kept, kept), (SUREMonitor(), new)):
+        module = Regressor()
+        fit(module, batches(), first)
+        fit(module, batches(), second)
+    assert new.history == kept.history
+    with pytest.raises(UnsupportedSetupError, match="another num_probes"):
+        fit(module, batches(), SUREMonitor(num_probes=2))
+
+
 def test_a_second_fit_goes_on_from_the_restored_epoch(vectorize):
     x, y = table(rows=100, columns=60, noise=3.0)
     module = Regressor(lambda: nn.Linear(60, 1, bias=False), lambda parameters: optim.SGD(parameters, lr=0.1))

@@ -149,7 +149,7 @@ class SUREMonitor(LightCallback):
         if contradiction := run.estimator.contradiction():
             warnings.warn(f"torchsure: {contradiction}", stacklevel=1)
         results.summary = " ".join(filter(None, [*sentences, contradiction]))
-        results.run, self._run = run.state_dict(), None
+        results.run, self._run = run.finish(), None
         self._read_weights.add(weights_fingerprint(pl_module))
         dashboard.conclude(trainer, results.history, results.summary)
 
@@ -171,6 +171,7 @@ class SUREMonitor(LightCallback):
         self._leave(trainer)
 
     def state_dict(self) -> dict[str, Any]:
+        self._latest()
         results = self._results if self._run is None else replace(self._results, run=self._run.state_dict())
         return results.state_dict() if results.run or results.history.num_readings else {}
 

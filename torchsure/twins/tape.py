@@ -94,17 +94,10 @@ class Tape:
         self.outputs = [output.detach() for output in outputs]
         self.is_random = any(op.is_random for op in operations)
         self._calls = [_as_call(op) for op in operations]
-        self._graph: torch.cuda.CUDAGraph | None = None
-        results = tensors_in([op.result for op in operations])
-        if results and all(tensor.is_cuda for tensor in results):
-            self._graph = _as_cuda_graph(self.run)
 
     def run(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
-        else:
-            for call in self._calls:
-                call()
+        for call in self._calls:
+            call()
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -192,16 +185,3 @@ def _out_variant(function: Any) -> Any:
             if arguments and arguments[-1].is_out and [(a.name, a.type) for a in arguments[:-1]] == wanted:
                 return overload
     return None
-
-
-def _as_cuda_graph(run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-    """One launch in place of one for each operation."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        # The loader's pinning thread must stay free to allocate during the capture.
-        graph.capture_begin(capture_error_mode="thread_local")
-        try:
-            run()
-        finally:
-            graph.capture_end()
-    return graph
