@@ -18,10 +18,14 @@ MAX_AUDIT_GAP = 128
 """Audits fall on optimiser steps 0, 1, 4, 16, 64 and then this many steps apart."""
 
 
+def rounds_coarsely(trainer: Any) -> bool:
+    """Half precision does, and so may an accelerator's kernels."""
+    return trainer.strategy.root_device.type != "cpu" or trainer.precision not in ("32-true", "64-true")
+
+
 def tolerance(trainer: Any) -> float:
     """The relative difference that rounding alone can make between two runs of one step."""
-    exact = trainer.strategy.root_device.type == "cpu" and trainer.precision in ("32-true", "64-true")
-    return 1e-4 if exact else 1e-2
+    return 1e-2 if rounds_coarsely(trainer) else 1e-4
 
 
 def distance(these: list[Tensor], those: list[Tensor]) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from torchsure.data import trees
 from torchsure.data.layout import Layout, Rows, is_copy
 from torchsure.errors import UnsupportedSetupError
 from torchsure.randomness import seeded
+from torchsure.twins.audit import rounds_coarsely
 from torchsure.twins.predicting import Traits
 from torchsure.twins.step_prediction import forwards_wrapped
 from torchsure.twins.steps import Moment, Step
@@ -60,7 +61,7 @@ class LossCheck:
         self.moments = [
             Moment(trainer.current_epoch, trainer.global_step, seeded(device, seed)) for seed in (0, 1)
         ]
-        self.coarse = trainer.precision not in ("32-true", "64-true") or device.type != "cpu"
+        self.coarse = rounds_coarsely(trainer)
 
     def predictions(self, rows: Rows, draw: int = 0) -> Tensor:
         self.scratch.go_to(self.moments[draw])
