@@ -17,7 +17,7 @@ from torchsure import SUREMonitor
 @pytest.mark.parametrize("given", [True, False])
 def test_the_penalty_weights_each_output_by_its_own_noise(shape, axis, given):
     """The loud half of the outputs is fitted and the quiet half is frozen, so one pooled σ would halve the penalty."""
-    x, _ = table(rows=200, columns=20)
+    x, _ = table(rows=2000, columns=20)
     levels = np.repeat([100.0, 0.01], shape[axis] // 2)
     sigma = torch.tensor(levels[np.indices(shape)[axis]], dtype=torch.float32)
 
@@ -25,14 +25,14 @@ def test_the_penalty_weights_each_output_by_its_own_noise(shape, axis, given):
         def forward(self, x):
             return self.network(x).view(-1, *shape) * (sigma > 1).to(x)
 
-    y = sigma * torch.randn(200, *shape, generator=torch.Generator().manual_seed(1))
+    y = sigma * torch.randn(2000, *shape, generator=torch.Generator().manual_seed(1))
     size = sigma.numel()
     module = HalfFrozen(lambda: nn.Linear(20, size, bias=False), lambda p: torch.optim.SGD(p, lr=size / 3))
-    monitor = SUREMonitor(levels.tolist() if given else None, num_probes=64)
-    fit(module, loader(x, y, batch_size=200), monitor, epochs=30)
-    reading, df = monitor.history.at(29), 20 * size / 2
-    stderr = np.hypot(reading["df_stderr"] / df, 0 if given else np.sqrt(2 / (180 * size / 2)))
+    monitor = SUREMonitor(levels.tolist() if given else None, num_probes=128)
+    fit(module, loader(x, y, batch_size=2000), monitor, epochs=10)
+    reading, df = monitor.history.at(9), 20 * size / 2
+    stderr = np.hypot(reading["df_stderr"] / df, 0 if given else np.sqrt(2 / (1980 * size / 2)))
     assert reading["risk"] - reading["train_mse"] == pytest.approx(
-        2 * 100**2 * df / (200 * size), rel=4 * stderr
+        2 * 100**2 * df / (2000 * size), rel=4 * stderr
     )
-    assert 4 * stderr < 0.49
+    assert 4 * stderr < 0.2

@@ -177,6 +177,13 @@ def test_rescaling_hidden_by_a_zero_start_is_caught_before_the_first_reading():
     refused("not smallest", module, steps=3)
 
 
+def test_rescaling_is_caught_when_the_first_batch_is_all_masked():
+    module = with_step(lambda self, x, y, keep: ((self(x) - y / 255).square() * keep).mean())()
+    # A collate function of its own keeps the batches from being merged.
+    batches = loader(X, Y, torch.arange(48) >= 16, collate_fn=lambda rows: data.default_collate(rows))
+    refused("not smallest", module, batches, mask=2)
+
+
 def test_denoiser_that_rescales():
     module = with_step(lambda self, y: F.mse_loss(self(y / 2), y / 2))(lambda: mlp(outputs=6))
     refused("not smallest", module, loader(X))

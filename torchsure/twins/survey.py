@@ -53,7 +53,7 @@ class Survey:
                 random.restore()
                 self.census = Census(data, self.layout, merge, ranks)
                 self._check_every_row(check)
-                self.first = next(self.census.chunks()).rows
+                self.first = self._first_with_targets()
                 check.check_targets_not_held(self.first)
                 self._check_minimum(check)
 
@@ -180,6 +180,11 @@ class Survey:
                 "Rows that look equal in the batch get different predictions, so something that the batch does "
                 "not show tells them apart. Return an id with each row, and name it with sample_id=<field>."
             )
+
+    def _first_with_targets(self) -> Rows:
+        """The rows that the checks judge by. A chunk that is all masked would let any loss pass."""
+        observed = (c.rows for c in self.census.chunks() if c.rows.observed is None or c.rows.observed.any())
+        return next(observed, self._one_batch)
 
     def _check_minimum(self, check: LossCheck) -> None:
         groups = self.census.groups
