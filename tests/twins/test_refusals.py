@@ -15,6 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.utils import data
 
 from tests.cases import Hook, Regressor, fit, loader, mlp, table, trainer, with_step
+from tests.oracles import assert_df_matches_refit
 from torchsure import SUREEarlyStopping, SUREMonitor, UnsupportedSetupError
 
 X, Y = table()
@@ -204,6 +205,24 @@ def test_undeclared_missing_value():
     refused("ignores 1 of.*missing_value", module, loader(X, edited(Y, 47, -999)))
 
 
+def on_random_rows(share, missing):
+    def step(self, x, y):
+        return ((self(x) - y).square() * (torch.rand_like(y) < share) * (y != missing)).mean()
+
+    return with_step(step)()
+
+
+@pytest.mark.parametrize(("share", "missing", "rows"), [(0.5, -999, [47]), (0.1, 0, range(0, 48, 4))])
+def test_undeclared_missing_value_in_a_loss_on_random_rows(share, missing, rows):
+    batches = loader(X, edited(Y, list(rows), missing))
+    refused(f"ignores {len(rows)} of.*missing_value", on_random_rows(share, missing), batches)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_a_loss_on_random_rows_with_tied_targets_is_not_refused(share):
+    assert_df_matches_refit(lambda: on_random_rows(share, -999), None, lambda: (X, Y.round()), epochs=8)
+
+
 def test_step_that_rejects_perturbed_targets():
     def step(self, x, y):
         assert y.requires_grad or (y >= 0).all()
@@ -274,6 +293,48 @@ def test_outsider_changes_the_step(edit, vectorize):
         steps=1,
         vectorize=vectorize,
     )
+
+
+def late(trainer):
+    return trainer.global_step >= 7
+
+
+def shift_gradient(trainer, module):
+    module.network[0].weight.grad.data.add_(0.1 * late(trainer))
+
+
+def hook_parameter(trainer, module):
+    module.network[0].weight.register_hook(lambda gradient: gradient + 0.1 * late(trainer))
+
+
+def hook_layer(trainer, module):
+    module.network[0].register_forward_hook(lambda layer, inputs, output: output / (1 + late(trainer)))
+
+
+def hook_optimizer(trainer, module):
+    trainer.optimizers[0].register_step_post_hook(lambda *_: late(trainer) and scale_weights(trainer, module))
+
+
+LATE_EDITS = {
+    "gradient": {"on_after_backward": shift_gradient},
+    "weights": {"on_before_optimizer_step": once(7, scale_weights)},
+    "parameter hook": {"on_train_start": hook_parameter},
+    "layer hook": {"on_train_epoch_start": once(6, hook_layer)},
+    "optimiser hook": {"on_train_epoch_start": once(6, hook_optimizer)},
+}
+
+
+@pytest.mark.parametrize("name", LATE_EDITS)
+def test_outsider_that_starts_to_edit_between_the_usual_audits(name, vectorize):
+    callbacks = [Hook(**LATE_EDITS[name])]
+    refused("did not take the model's own step", callbacks=callbacks, steps=8, vectorize=vectorize)
+
+
+def test_outsider_that_only_watches_the_step(vectorize):
+    norms = []
+    watcher = Hook(on_after_backward=lambda _, module: norms.append(module.network[0].weight.grad.norm()))
+    assert_df_matches_refit(Regressor, vectorize, extra=lambda: [watcher], epochs=10)
+    assert len(norms) == 90
 
 
 def test_plain_tensor_that_the_step_uses(vectorize):

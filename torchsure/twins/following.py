@@ -11,25 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsure.data.loading import TRANSFER_HOOKS
 from torchsure.errors import UnsupportedSetupError, changed_outside_step
 from torchsure.packages import overrides
-from torchsure.twins import attributes
+from torchsure.twins import attributes, outsiders
 from torchsure.twins.attributes import AttributeWatch, Changes
 from torchsure.twins.steps import ModelStep, Moment
 from torchsure.twins.twin import Twin, Weights, backstage
 
 _BETWEEN_STEP_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
-
-_CALLBACK_STEP_HOOKS = (
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-)
-_HARMLESS_CALLBACKS = ("TQDMProgressBar", "RichProgressBar", "ModelCheckpoint", "LearningRateMonitor")
 
 
 @dataclass
@@ -51,7 +40,7 @@ class Follower:
         """How often a tensor or an object was replaced between steps. That is harmless only if nothing uses it."""
         self.set_in_step: Changes = {}
         self._hooks = [name for name in _BETWEEN_STEP_HOOKS if overrides(self.model, name)]
-        self.can_be_disturbed = _can_be_disturbed(trainer)
+        self.can_be_disturbed = outsiders.run_between_steps(trainer)
         self._pending: list[_HookCall] = []
         self._watch = AttributeWatch(self.model)
 
@@ -134,22 +123,6 @@ class Follower:
             raise changed_outside_step(repr(self.weights.names[number]))
         for copy in copies:
             copy.copy_(value.reshape(copy.shape))
-
-
-def _can_be_disturbed(trainer: Any) -> bool:
-    """Whether any code that could change the model runs within an epoch, outside the step itself."""
-    module = trainer.lightning_module
-    if trainer.enable_validation or any(
-        overrides(module, hook) for hook in ("on_train_batch_end", *TRANSFER_HOOKS)
-    ):
-        return True
-    return any(
-        getattr(getattr(callback, hook), "__qualname__", "") != f"Callback.{hook}"
-        for callback in trainer.callbacks
-        if not type(callback).__module__.startswith("torchsure.")
-        and type(callback).__name__ not in _HARMLESS_CALLBACKS
-        for hook in _CALLBACK_STEP_HOOKS
-    )
 
 
 def _may_matter(value: Any) -> bool:

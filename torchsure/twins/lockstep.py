@@ -11,7 +11,7 @@ from torchsure.data.perturbation import Perturbation
 from torchsure.errors import UnsupportedSetupError
 from torchsure.randomness import RandomState, TorchState
 from torchsure.ranks import Ranks
-from torchsure.twins import attributes, audit
+from torchsure.twins import attributes, audit, outsiders
 from torchsure.twins.following import Follower
 from torchsure.twins.schedules import Schedules
 from torchsure.twins.stack import NotTheSameStep, Stack
@@ -44,6 +44,8 @@ class Lockstep:
         self._may_wait = 0
         self._untouched, self._stepping = True, False
         self._next_audit = self._changes_seen = 0
+        self._exposed = False
+        """Whether outside code runs within the step. It may start to edit at any time, so each is audited."""
 
     def path(self) -> tuple[str, str]:
         """How the twins step, and why."""
@@ -60,11 +62,12 @@ class Lockstep:
     def begin_step(self, batch: Any, batch_idx: int) -> None:
         """Note everything that the model's step is about to use up."""
         trainer, follower = self.trainer, self.follower
-        audited = trainer.global_step >= self._next_audit
+        audited = trainer.global_step >= self._next_audit or self._exposed
         if audited or follower.can_be_disturbed or not batch_idx:
             self.settle()
             self.schedules.check_optimizer_state()
-            audited |= follower.unfollowed_changes > self._changes_seen
+            self._exposed = outsiders.run_within_step(trainer, self.lanes[-1])
+            audited |= self._exposed or follower.unfollowed_changes > self._changes_seen
             self._changes_seen = follower.unfollowed_changes
         audited |= self.follow_optimizers()
         # A tape draws only from torch's streams.

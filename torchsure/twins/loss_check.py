@@ -4,8 +4,9 @@ If it does, then with the predictions passed as targets the loss is at its minim
 negative just below them and positive just above. And every observed target has some slope.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from torchsure.twins.twin import Twin
 
 _MARGIN = 1e-3
 _MARGIN_IF_RANDOM = 0.5
+_MAX_DRAWS = 64
 
 
 class _Found(BaseException):
@@ -57,19 +59,17 @@ class LossCheck:
 
     def __init__(self, scratch: Twin, layout: Layout, trainer: Any) -> None:
         self.scratch, self.layout = scratch, layout
-        device = scratch.ranks.device
-        self.moments = [
-            Moment(trainer.current_epoch, trainer.global_step, seeded(device, seed)) for seed in (0, 1)
-        ]
+        counters, device = (trainer.current_epoch, trainer.global_step), scratch.ranks.device
+        self._moment = cache(lambda draw: Moment(*counters, seeded(device, draw)))
         self.coarse = rounds_coarsely(trainer)
 
     def predictions(self, rows: Rows, draw: int = 0) -> Tensor:
-        self.scratch.go_to(self.moments[draw])
+        self.scratch.go_to(self._moment(draw))
         return self._predict(rows, trees.cloned(rows.batch))
 
     def _traits(self, rows: Rows) -> Traits:
         before = self.predictions(rows)
-        self.scratch.go_to(self.moments[0])
+        self.scratch.go_to(self._moment(0))
         batch = self.layout.with_targets(rows, 2 * rows.targets + 1, copies=False)
         target_is_input = _differ(before, self._predict(rows, batch))
         return Traits(target_is_input, is_random=_differ(before, self.predictions(rows, draw=1)))
@@ -79,7 +79,7 @@ class LossCheck:
         targets = targets.detach().to(rows.targets.dtype).requires_grad_()
         with suppress(_Found), torch.enable_grad(), _SlopeAtTargets(targets) as mode:
             batch = self.layout.with_targets(rows, targets, copies=False)
-            self.scratch.take(Step(self.moments[draw]), batch)
+            self.scratch.take(Step(self._moment(draw)), batch)
         if mode.slope is None:
             raise UnsupportedSetupError(
                 "The loss does not depend on the batch's target, so the twins' perturbation cannot reach it. "
@@ -109,7 +109,7 @@ class LossCheck:
         )
 
     def _smallest_at_predictions(self, rows: Rows, spread: Tensor) -> bool:
-        observed = torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
+        observed = _observed(rows)
         predictions = self.predictions(rows)
         if not observed.any() or not predictions[observed].isfinite().all():
             return True  # there is nothing to judge by, and no reading will be shown
@@ -130,21 +130,22 @@ class LossCheck:
         return bool((first + second).norm() < 4 * (first - second).norm()) and bracketed(_MARGIN_IF_RANDOM)
 
     def check_all_used(self, rows: Rows) -> None:
-        unused = self.slope(rows, rows.targets) == 0
-        if rows.observed is not None:
-            unused &= rows.observed
+        observed = _observed(rows)
+        unused = (self.slope(rows, rows.targets) == 0) & observed
         if not unused.any():
             return
-        # A step that draws a random subset leaves out other values the next time.
-        again = (self.slope(rows, rows.targets, draw=1) == 0) & (
-            True if rows.observed is None else rows.observed
-        )
-        exact = torch.isclose(
-            self.predictions(rows).to(rows.targets), rows.targets, rtol=0.01 * self.coarse + 1e-5, atol=0
-        )
-        if torch.equal(unused & ~exact, again & ~exact) and (unused & ~exact).any():
+        predictions = self.predictions(rows).to(rows.targets)
+        judged = observed & ~torch.isclose(predictions, rows.targets, rtol=0.01 * self.coarse + 1e-5, atol=0)
+
+        def used(draw: int) -> Tensor:
+            return (self.slope(rows, rows.targets, draw) != 0)[judged]
+
+        ignored = unused[judged]
+        if not torch.equal(~ignored, used(1)):
+            ignored = _fillers_never_drawn(rows.targets[judged], map(used, range(_MAX_DRAWS)))
+        if ignored.any():
             raise UnsupportedSetupError(
-                f"The loss ignores {int(unused.sum())} of a batch's {unused.numel()} target values, which SURE "
+                f"The loss ignores {int(ignored.sum())} of a batch's {unused.numel()} target values, which SURE "
                 "would count as data. Say which are observed with mask=<field> or missing_value=<value>."
             )
 
@@ -168,6 +169,28 @@ class LossCheck:
     def _predict(self, rows: Rows, batch: Any) -> Tensor:
         with torch.no_grad(), self.scratch.precision.forward_context():
             return self.layout.predict(self.scratch.module, batch, rows.targets)
+
+
+def _fillers_never_drawn(targets: Tensor, draws: Iterable[Tensor]) -> Tensor:
+    """For a loss on a random subset: the targets that stand for gaps, which no draw ever uses.
+
+    A real value that happens not to be drawn is still data. A filler recurs, or lies far from the rest.
+    """
+    values, which, counts = targets.unique(return_inverse=True, return_counts=True)
+    distances = (values - targets.median()).abs()
+    suspect = (counts > 1) | (distances > 20 * distances[which].median())
+    expected = torch.zeros(len(values), device=values.device)
+    for used in draws:
+        suspect[which[used]] = False
+        expected += counts * used.float().mean()
+        if not suspect.any():
+            break
+    # By chance a value is missed with a probability of at most exp(−expected).
+    return (suspect & (expected > 20))[which]
+
+
+def _observed(rows: Rows) -> Tensor:
+    return torch.ones_like(rows.targets, dtype=torch.bool) if rows.observed is None else rows.observed
 
 
 def _differ(a: Tensor, b: Tensor) -> bool:

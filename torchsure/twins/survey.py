@@ -66,8 +66,7 @@ class Survey:
             if compare:
                 with predicting([control], self.mode):
                     own = LossCheck(control, self.layout, self.trainer).predictions(self.first)
-                error, size = audit.distance([own.nan_to_num()], [check.predictions(self.first).nan_to_num()])
-                if error > 10 * audit.tolerance(self.trainer) * size:
+                if not self._agree(own, check.predictions(self.first), slack=10):
                     raise UnsupportedSetupError(
                         "The module predicts from state that its copies do not share, such as a plain tensor "
                         "attribute that is set between steps. Keep that state in a buffer."
@@ -83,11 +82,14 @@ class Survey:
             for layout in (None, tuning):
                 tune(check.scratch, layout)
                 try:
-                    outcomes.append(check.slope(self._one_batch, self._one_batch.targets).nan_to_num())
+                    outcomes.append(check.slope(self._one_batch, self._one_batch.targets))
                 except RuntimeError:
                     return False
-        error, size = audit.distance(outcomes[1:], outcomes[:1])
-        return error <= audit.tolerance(self.trainer) * size
+        return self._agree(outcomes[1], outcomes[0])
+
+    def _agree(self, values: torch.Tensor, reference: torch.Tensor, slack: float = 1) -> bool:
+        error, size = audit.distance([values.nan_to_num()], [reference.nan_to_num()])
+        return error <= slack * audit.tolerance(self.trainer) * size
 
     @contextmanager
     def _scratch(self, training: bool = False) -> Iterator[LossCheck]:
@@ -115,6 +117,8 @@ class Survey:
         ):
             return
         observed = rows.targets if rows.observed is None else rows.targets[rows.observed]
+        if not len(observed):
+            return
         spread = observed.std(correction=0)
         with suppress(Exception), self._scratch() as check:
             check.check_minimum(rows, spread)
@@ -154,8 +158,7 @@ class Survey:
             check.slope(merged, merged.targets)
         except Exception:
             return 1  # the module wants its own batch size; any other fault shows again without merging
-        error, size = audit.distance([together.nan_to_num()], [check.predictions(rows).nan_to_num()])
-        return merge if error <= audit.tolerance(self.trainer) * size else 1
+        return merge if self._agree(together, check.predictions(rows)) else 1
 
     def _check_every_row(self, check: LossCheck) -> None:
         census = self.census
