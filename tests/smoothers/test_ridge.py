@@ -23,6 +23,14 @@ def test_predictions_and_leave_one_out_match_scikit_learn(shape, intercept, repe
     assert_allclose(tuning.smoother.predict(new, y), reference.predict(new))
 
 
+def test_a_grid_scored_in_blocks_with_several_outputs(monkeypatch):
+    monkeypatch.setattr(Ridge, "_values_at_once", 4 * 90)
+    rng = np.random.default_rng(0)
+    X, y, alphas = rng.normal(size=(30, 8)), rng.normal(size=(30, 3)), np.geomspace(0.01, 100, 9)
+    reference = linear_model.RidgeCV(alphas, store_cv_results=True).fit(X, y)
+    assert_allclose(Ridge(X).tune(y, "loo", grid=alphas).scores, reference.cv_results_.mean(axis=(0, 1)))
+
+
 def test_a_tiny_penalty_on_noiseless_data_is_least_squares():
     rng = np.random.default_rng(0)
     X, slopes = rng.normal(size=(100, 50)), rng.normal(size=50)

@@ -120,8 +120,9 @@ class LinearSmoother(ABC):
         return train_mse / share / share if share > 0 else math.inf
 
     def _loo(self, y: Array) -> float:
-        return self._loo_from(self._residuals(y))
+        return leave_one_out(self._residuals(y), self._slack())
 
-    def _loo_from(self, residuals: Array) -> float:
-        slack = self._slack()[:, None]
-        return float(np.mean((residuals / slack) ** 2)) if slack.all() else math.inf
+
+def leave_one_out(residuals: Array, slack: Array) -> float:
+    """The mean squared error at rows left out, from the fit's residuals and 1 − Sᵢᵢ."""
+    return float(np.mean((residuals / slack[:, None]) ** 2)) if slack.all() else math.inf

@@ -21,6 +21,7 @@ from torchsure._arrays import (
     pool_rows,
     precision,
 )
+from torchsure.smoothers._base import leave_one_out
 from torchsure.smoothers._tuning import Evaluate, TunableSmoother
 
 # A table of this many neighbours takes about a millisecond to average.
@@ -80,7 +81,7 @@ class KNeighbors(TunableSmoother):
     def _loo(self, y: Array) -> float:
         # Without its own row, a point averages k others: those of its k + 1 neighbours that remain.
         wider = self.at(min(self.k + 1, self.n))
-        return wider._loo_from(wider._residuals(y))
+        return leave_one_out(wider._residuals(y), wider._slack())
 
     def _checked(self, value: float) -> int:
         return as_count(value, "k", 1, self.n)

@@ -2,16 +2,14 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from torchsure._arrays import Array, as_matrix, precision
-from torchsure.smoothers._base import LinearSmoother
+from torchsure.smoothers._base import LinearSmoother, leave_one_out
 from torchsure.smoothers._spectrum import Spectrum, decompose
-from torchsure.smoothers._tuning import TunableSmoother
+from torchsure.smoothers._tuning import Scorers, TunableSmoother
 
 
 class SpectralSmoother(LinearSmoother):
@@ -34,9 +32,7 @@ class SpectralSmoother(LinearSmoother):
         return mean + self._spectrum.basis @ (self._shares()[0][:, None] * coordinates)
 
     def _residuals(self, y: Array) -> Array:
-        return self._residuals_from(*self._spectrum.split(y))
-
-    def _residuals_from(self, coordinates: Array, remainder: Array) -> Array:
+        coordinates, remainder = self._spectrum.split(y)
         return remainder + self._spectrum.basis @ (self._shares()[1][:, None] * coordinates)
 
     def _slack(self) -> Array:
@@ -51,6 +47,7 @@ class SpectralFamily(SpectralSmoother, TunableSmoother):
     """A spectral smoother with a parameter. Unless a subclass says otherwise, it is a ridge penalty."""
 
     _parameter = "alpha"
+    _values_at_once = 2**20
 
     def _shares(self) -> tuple[Array, Array]:
         eigenvalues, alpha = self._spectrum.eigenvalues, self._value
@@ -68,14 +65,21 @@ class SpectralFamily(SpectralSmoother, TunableSmoother):
             10 ** np.arange(np.log10(eigenvalues.max()) + 5, np.log10(eigenvalues.min()) - 9, -0.25)
         ).tolist()
 
-    def _scorers(self, y: Array) -> tuple[Callable[[Any], float], Callable[[Any], float]]:
+    def _scorers(self, y: Array) -> Scorers:
         # y is projected once, after which a member's training error costs O(rank).
-        coordinates, remainder = self._spectrum.split(y)
+        spectrum = self._spectrum
+        coordinates, remainder = spectrum.split(y)
         energy, floor = (coordinates**2).sum(axis=1), float((remainder**2).sum())
-        return (
-            lambda member: (floor + float(member._shares()[1] ** 2 @ energy)) / y.size,
-            lambda member: member._loo_from(member._residuals_from(coordinates, remainder)),
-        )
+
+        def loo(members: list[Any]) -> list[float]:
+            # One matrix product for several members takes little longer than one for a single member.
+            left = np.array([member._shares()[1] for member in members])
+            missed = (left[:, None] * coordinates.T).reshape(len(members) * y.shape[1], len(energy))
+            residuals = remainder.T + (missed @ spectrum.basis.T).reshape(len(members), *y.T.shape)
+            slacks = spectrum.unreached + left @ spectrum.squares.T
+            return [leave_one_out(own.T, slack) for own, slack in zip(residuals, slacks, strict=True)]
+
+        return lambda member: (floor + float(member._shares()[1] ** 2 @ energy)) / y.size, loo
 
 
 class LinearModel(SpectralSmoother):
@@ -93,12 +97,11 @@ class LinearModel(SpectralSmoother):
 
     def _decompose(self, inputs: Array, intercept: bool, rounding: float) -> None:
         self._centre = inputs.mean(axis=0) * intercept
-        self._spectrum, self._factors = decompose(inputs, intercept, rounding)
+        self._spectrum, self._to_slopes = decompose(inputs, intercept, rounding)
 
     def _coefficients(self, y: Array) -> tuple[Array, Array]:
         mean, coordinates = self._spectrum.project(y)
-        kept = self._shares()[0][:, None] * coordinates
-        slopes = reduce(lambda product, factor: factor @ product, reversed(self._factors), kept)
+        slopes = self._to_slopes(self._shares()[0][:, None] * coordinates)
         return slopes, mean - self._centre @ slopes
 
     def _predict(self, inputs: Array, y: Array) -> Array:

@@ -1,16 +1,21 @@
 """The singular value decomposition of the inputs, with a rank that does not depend on their units."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import linalg
 
 from torchsure._arrays import EPS, Array
 
 # A condition number up to this leaves ten digits.
 _MAX_CONDITION = 1e6
+
+ToSlopes = Callable[[Array], Array]
+"""Takes the coordinates of a fit to its coefficients."""
 
 
 @dataclass(frozen=True)
@@ -63,34 +68,25 @@ def restore_constant(contrasts: Array) -> Array:
     return rows
 
 
-def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum, tuple[Array, ...]]:
-    """Return the spectrum, and factors whose product takes coordinates of a fit to its coefficients.
-
-    ``rounding`` is the relative error of the inputs. Directions no larger than it are left out.
-    """
+def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum, ToSlopes]:
+    """``rounding`` is the relative error of the inputs. Directions no larger than it are left out."""
     sizes = np.sqrt(np.einsum("ij,ij->j", inputs, inputs))
     if not np.isfinite(sizes).all() or ((sizes < 1e-140) & inputs.any(axis=0)).any():
         raise ValueError("A column of X is too large or too small to square in float64. Rescale it.")
     design = drop_constant(inputs) if intercept else inputs
     noise = math.sqrt(len(sizes)) * (rounding + 4 * EPS * math.sqrt(max(inputs.shape)))
     # Squaring X is several times faster than its SVD, and serves all but the hardest inputs.
-    basis, eigenvalues, factors = _from_gram(design, sizes, noise) or _from_svd(design, sizes, noise)
-    return Spectrum(restore_constant(basis) if intercept else basis, eigenvalues, intercept), factors
+    basis, eigenvalues, to_slopes = _from_gram(design, sizes, noise) or _from_svd(design, sizes, noise)
+    return Spectrum(restore_constant(basis) if intercept else basis, eigenvalues, intercept), to_slopes
 
 
-def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]] | None:
+def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, ToSlopes] | None:
     """Decompose the smaller of XᵀX and XXᵀ. Return None if the rank or the accuracy is in doubt."""
     if not design.any():
         return None
     is_tall = len(design) >= design.shape[1]
     tall = design if is_tall else design.T
-    eigenvalues, vectors = np.linalg.eigh(tall.T @ tall)
-    if weak := int((eigenvalues <= eigenvalues[-1] / _MAX_CONDITION).sum()):
-        # Squaring blurred the weakest directions. Clear them of the others, and measure them on X itself.
-        blurred, sharp = vectors[:, :weak], vectors[:, weak:]
-        blurred -= sharp @ (sharp.T @ (tall.T @ (tall @ blurred)) / eigenvalues[weak:, None])
-        _, values, turn = np.linalg.svd(tall @ blurred, full_matrices=False)
-        vectors[:, :weak], eigenvalues[:weak] = blurred @ turn.T, values**2
+    eigenvalues, vectors = _gram_eigenpairs(tall)
     values = np.sqrt(eigenvalues)
     # A wide X's basis is the eigenvectors themselves, which stay orthogonal further down.
     trusted = values.max() / _MAX_CONDITION / (1 if is_tall else 100)
@@ -99,24 +95,43 @@ def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array,
     if not (real | null).all():
         return None
     eigenvalues, vectors = eigenvalues[real], vectors[:, real]
-    if is_tall:
-        to_coefficients = vectors / values[real]
-        return design @ to_coefficients, eigenvalues, (to_coefficients,)
-    weak = int(real[:weak].sum())
-    if not weak:
-        return vectors, eigenvalues, (tall, vectors / eigenvalues)
+    if not is_tall:
+        return vectors, eigenvalues, partial(_wide_slopes, tall, vectors, eigenvalues)
+    to_coefficients = vectors / values[real]
+    return design @ to_coefficients, eigenvalues, to_coefficients.dot
+
+
+def _gram_eigenpairs(tall: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of XᵀX, each as accurate as X allows."""
+    eigenvalues, vectors = np.linalg.eigh(tall.T @ tall)
+    weak = int(_is_weak(eigenvalues).sum())
+    if 0 < weak < len(eigenvalues):
+        # Squaring blurred the weakest directions. Clear them of the others, and measure them by themselves.
+        blurred, sharp = vectors[:, :weak], vectors[:, weak:]
+        blurred -= sharp @ (sharp.T @ (tall.T @ (tall @ blurred)) / eigenvalues[weak:, None])
+        eigenvalues[:weak], turn = _gram_eigenpairs(tall @ blurred)
+        vectors[:, :weak] = blurred @ turn
+    return eigenvalues, vectors
+
+
+def _is_weak(eigenvalues: Array) -> NDArray[np.bool_]:
+    return eigenvalues <= eigenvalues.max(initial=0) / _MAX_CONDITION
+
+
+def _wide_slopes(tall: Array, vectors: Array, eigenvalues: Array, coordinates: Array) -> Array:
+    weak, scaled = _is_weak(eigenvalues)[:, None], coordinates / eigenvalues[:, None]
+    slopes = tall @ (vectors @ (weak * scaled))
     # Weak directions get huge coefficients, so even a rounding error of the strong ones must be cleared.
-    axes = tall @ (vectors / values[real])
-    axes[:, :weak] -= axes[:, weak:] @ (axes[:, weak:].T @ axes[:, :weak])
-    return vectors, eigenvalues, (axes / values[real],)
+    leaked = vectors.T @ (tall.T @ slopes) / eigenvalues[:, None]
+    return slopes + tall @ (vectors @ (~weak * (scaled - leaked)))
 
 
-def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, tuple[Array, ...]]:
+def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, ToSlopes]:
     # The rank is read with every column at unit length, where rounding is the same size in all of them.
     left, values, right = np.linalg.svd(design / np.where(sizes > 0, sizes, 1), full_matrices=False)
     rank = int((values > noise).sum())
     if rank == 0:
-        return left[:, :0], values[:0], (right[:0].T,)
+        return left[:, :0], values[:0], right[:0].T.dot
     # Back in the user's units. Pivoted QR, largest columns first, keeps small singular values accurate.
     core = values[:rank, None] * right[:rank] * sizes
     turn, triangle, order = linalg.qr(core, mode="economic", pivoting=True)
@@ -124,4 +139,4 @@ def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, 
     axes, values, inner = linalg.svd(
         triangle.T, full_matrices=False, lapack_driver="gesvd" if graded else "gesdd"
     )
-    return left[:, :rank] @ (turn @ inner.T), values**2, (axes[np.argsort(order)] / values,)
+    return left[:, :rank] @ (turn @ inner.T), values**2, (axes[np.argsort(order)] / values).dot

@@ -16,6 +16,8 @@ from torchsure._arrays import Array, as_positive, as_vector
 from torchsure.smoothers._base import LinearSmoother
 
 SmootherT = TypeVar("SmootherT", bound="TunableSmoother")
+Scorers = tuple[Callable[[Any], float], Callable[[list[Any]], list[float]]]
+"""A member's training error, and several members' leave-one-out errors. They may share work on y."""
 Evaluate = Callable[[float], tuple[float, float]]
 """From a value of the parameter to its score and its df."""
 
@@ -41,6 +43,8 @@ class TunableSmoother(LinearSmoother):
 
     _parameter: ClassVar[str]
     _whole_numbers: ClassVar[bool] = False
+    _values_at_once: ClassVar[int] = 0
+    """How many fitted values to hold, where scoring several members of a grid together is faster."""
     _chosen: float | None = None
     _least_penalty = 0.0
 
@@ -76,20 +80,28 @@ class TunableSmoother(LinearSmoother):
         curve: dict[float, tuple[float, float]] = {}
         train_mse, loo = self._scorers(targets)
 
+        def record(values: list[float]) -> None:
+            members = [self.at(value) for value in values]
+            if criterion == "loo":
+                scores = loo(members)
+            elif criterion == "gcv":
+                scores = [member._gcv(train_mse(member)) for member in members]
+            else:
+                scores = [criteria.sure(train_mse(member), member.df, self.n, std) for member in members]
+            curve.update({m._value: (score, m.df) for m, score in zip(members, scores, strict=True)})
+
         def evaluate(value: float) -> tuple[float, float]:
-            value = self._checked(value)
-            if value not in curve:
-                member = self.at(value)
-                if criterion == "loo":
-                    score = loo(member)
-                elif criterion == "gcv":
-                    score = member._gcv(train_mse(member))
-                else:
-                    score = criteria.sure(train_mse(member), member.df, self.n, std)
-                curve[value] = score, member.df
+            if (value := self._checked(value)) not in curve:
+                record([value])
             return curve[value]
 
-        candidates = self._search(evaluate) if grid is None else as_vector(grid, "grid").tolist()
+        if grid is None:
+            candidates = self._search(evaluate)
+        else:
+            candidates = as_vector(grid, "grid").tolist()
+            together = max(1, self._values_at_once // targets.size)
+            for start in range(0, len(candidates), together):
+                record(candidates[start : start + together])
         best = self._checked(min(candidates, key=evaluate))
         if math.isinf(curve[best][0]):
             raise ValueError(
@@ -152,9 +164,8 @@ class TunableSmoother(LinearSmoother):
             lower, upper = lower - 8, lower
         return penalty(brentq(excess, lower, upper, xtol=1e-11))
 
-    def _scorers(self, y: Array) -> tuple[Callable[[Any], float], Callable[[Any], float]]:
-        """Functions from a member to its training and leave-one-out errors, which may share work on y."""
-        return (lambda member: member._train_mse(y)), (lambda member: member._loo(y))
+    def _scorers(self, y: Array) -> Scorers:
+        return lambda member: member._train_mse(y), lambda members: [member._loo(y) for member in members]
 
     def _search(self, evaluate: Evaluate) -> list[float]:
         """Scan the grid, and return candidates for the minimum."""
