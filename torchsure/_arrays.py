@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchsure._labels import align, align_rows, column_labels
+
 Array = NDArray[np.float64]
 
 EPS = float(np.finfo(np.float64).eps)
+EPS32 = float(np.finfo(np.float32).eps)
 MAX_ENTRIES = 2**29
 """The most float64 values in one dense array: 4 GiB, or a square of 23,170 rows."""
 
@@ -22,13 +25,16 @@ def as_array(values: Any, name: str) -> Array:
     try:
         if np.iscomplexobj(values):
             raise TypeError("it is complex")
-        if any(name.startswith(("datetime", "timedelta")) for name in _dtype_names(values)):
+        # NumPy would count them in whatever unit they are stored in.
+        names = [*_dtype_names(values), np.asarray(values).dtype.name]
+        if any(name.startswith(("datetime", "timedelta")) for name in names):
             raise TypeError("it holds dates or durations, which need a unit")
         # A plain conversion would uncover the entries that a masked array hides.
         array = np.ma.asarray(values, dtype=np.float64).filled(np.nan).copy()
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} must be a dense array of real numbers with no gaps ({error}). Encode categories first."
+            f"{name} must be a dense array of real numbers with no gaps ({error}). Encode categories first, "
+            "and divide durations by a unit."
         ) from error
     if array.size == 0:
         raise ValueError(f"{name} is empty: its shape is {array.shape}.")
@@ -67,8 +73,15 @@ def as_shape(values: Any, name: str, shape: tuple[int, ...]) -> Array:
     return array.reshape(shape)
 
 
-def as_noise_std(noise_std: Any, shape: tuple[int, ...]) -> Array:
-    """One σ per target value, from a number, one per output (the last axis) or one per value."""
+def as_noise_std(noise_std: Any, shape: tuple[int, ...], targets: Any = None) -> Array:
+    """One σ per target value, from a number, one per output (the last axis) or one per value.
+
+    Labelled values are put in the order of ``targets``.
+    """
+    if len(shape) > 1 and getattr(noise_std, "shape", None) == shape[-1:]:
+        noise_std = align_rows(noise_std, column_labels(targets), "noise_std", "the targets' columns")
+    else:
+        noise_std = align(noise_std, targets, "noise_std", "the targets")
     std = as_array(noise_std, "noise_std")
     if (std <= 0).any():
         raise ValueError(f"noise_std must be positive, not {std.min()}.")
@@ -95,7 +108,7 @@ def as_positive(value: Any, name: str) -> float:
 def precision(values: Any) -> float:
     """The relative rounding error that ``values`` came with. Smaller differences are not information."""
     single = any(name.endswith(("float32", "float16")) for name in _dtype_names(values))
-    return float(np.finfo(np.float32).eps) if single else EPS
+    return EPS32 if single else EPS
 
 
 def _dtype_names(values: Any) -> list[str]:

@@ -16,7 +16,8 @@ from torchsure._arrays import (
     like,
     precision,
 )
-from torchsure._refits import Refit, as_refit, fitted_copy, run_all
+from torchsure._labels import align_rows, row_labels
+from torchsure._refits import Refit, as_refit, check_resolves, fitted_copy, run_all, single_precision_error
 from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, position_keys, probe_signs
 
 # Small enough to cross few kinks, and large enough to survive float32 and a solver's tolerance.
@@ -62,9 +63,9 @@ def divergence(
         noise_std: σ, as one number, one per output or one per value. It only sets ε. By default one σ is
             estimated from the fit's residuals, with four more refits.
         num_probes: The number of refits. The standard error falls as its square root.
-        X: The estimator's inputs.
+        X: The estimator's inputs. Pandas rows are paired with those of ``y`` by label.
         exact: Move each value up and down in turn, with two refits a value. The fit must be continuous.
-        step: ε itself. The default is σ/2, which also sees jumps such as a tree's, or σ/100 if exact.
+        step: ε itself. The default is 0.3σ, which also sees jumps such as a tree's, or σ/100 if exact.
         seed: Chooses the probes. No global random state is used.
         n_jobs: The number of joblib processes; -1 uses every core. The result does not depend on it.
         progress: Show a progress bar once the work has taken two seconds.
@@ -81,7 +82,7 @@ def divergence(
         refit, targets = as_refit(fit, X, y), as_array(y, "y")
     if targets.ndim == 0:
         raise ValueError("y must be an array of targets, not one number.")
-    std = None if noise_std is None else as_noise_std(noise_std, targets.shape)
+    std = None if noise_std is None else as_noise_std(noise_std, targets.shape, y)
     steps = None if step is None else np.full(targets.shape, as_positive(step, "step"))
     if not exact:
         check_fits(
@@ -125,7 +126,7 @@ class _Probing:
         return Divergence(*mean_and_stderr(np.array(per_probe)), total / num_probes, self.fitted)
 
     def exact(self, steps: Array) -> Divergence:
-        self._check_survives_rounding(steps)
+        self._check_survives_rounding(steps, exact=True)
 
         def slope(index: int, sign: int) -> float:
             moved = self.y.copy()
@@ -144,6 +145,8 @@ class _Probing:
 
         slopes = run_all(central_slope, range(self.y.size), self.y.size, self.n_jobs, self.progress)
         leverages = np.array(list(slopes)).reshape(self.y.shape)
+        # A rounded intercept errs alike in every value, and the sum of those errors must stay within 1% of df.
+        self._check_fit_resolves(steps, 0.01 * max(abs(leverages.sum()), 1) / self.y.size)
         return Divergence(float(leverages.sum()), 0.0, leverages, self.fitted)
 
     def check_continuous(self, std: Array, seed: int) -> None:
@@ -151,7 +154,7 @@ class _Probing:
 
         Along each of a few lines through y, keep halving the stretch where the fit changes most.
         """
-        self._check_survives_rounding(_EXACT_STEP_PER_NOISE_STD * std)
+        self._check_survives_rounding(_EXACT_STEP_PER_NOISE_STD * std, exact=True)
         smallest = _EXACT_STEP_PER_NOISE_STD * float(np.sqrt(np.mean(std**2)))
         for signs in self._signs(_PILOT_PROBES, seed):
             ends = [self.y - std * signs, self.y + std * signs]
@@ -184,13 +187,20 @@ class _Probing:
     def _signs(self, num_probes: int, seed: int) -> Any:
         return probe_signs(position_keys((self.y.size,), 0).reshape(self.y.shape), num_probes, seed)
 
-    def _check_survives_rounding(self, steps: Array) -> None:
+    def _check_survives_rounding(self, steps: Array, exact: bool = False) -> None:
         moved = as_array(like(self.y + steps, self.template), "y") - self.y
         if np.sqrt(np.mean((moved / steps - 1) ** 2)) > 0.02:
             raise ValueError(
                 f"A step of {steps.min():.3g} is lost in the rounding of targets as large as "
                 f"{np.abs(self.y).max():.3g}. Centre y, pass it as float64, or pass a larger step."
             )
+        # An exact df has no standard error to show the rounding, which adds up over the values.
+        self._check_fit_resolves(steps, 0.04 / math.sqrt(self.y.size) if exact else 0.02)
+
+    def _check_fit_resolves(self, steps: Array, limit: float) -> None:
+        # Round targets can have round fitted values at any precision, so confirm it on targets that are not.
+        if single_precision_error(self.fitted, steps) > limit:
+            check_resolves(self.refit(self.y + steps / math.pi), steps, limit)
 
 
 def _is_classifier(estimator: Any) -> bool:
@@ -214,8 +224,10 @@ def _soft_label_refit(classifier: Any, X: Any, labels: Any) -> tuple[Refit, Arra
             "Among classifiers, only a plain LogisticRegression without class weights has a derivative in "
             "its labels that can be measured. Use torchsure.covariance.simulate_labels for the others."
         )
+    has_gaps = hasattr(labels, "isna") and np.asarray(labels.isna()).any()
+    X = align_rows(X, row_labels(labels), "X", "y")
     inputs, labels = as_array(X, "X"), np.asarray(labels).ravel()
-    if len(labels) != len(inputs) or (labels != labels).any() or _has_fractions(labels):
+    if len(labels) != len(inputs) or has_gaps or (labels != labels).any() or _has_fractions(labels):
         raise ValueError(f"y must hold one class label, never NaN, for each of the {len(inputs)} rows of X.")
     classes, codes = np.unique(labels, return_inverse=True)
     check_fits(len(classes), inputs.size, "X, once for each class,", "y must hold labels, not measurements.")

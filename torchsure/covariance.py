@@ -14,7 +14,8 @@ import torch
 from scipy.special import stdtrit
 
 from torchsure._arrays import MAX_ENTRIES, Array, as_array, as_count, as_noise_std, as_shape, check_fits
-from torchsure._refits import Refit, as_refit, run_all
+from torchsure._labels import align, column_labels
+from torchsure._refits import Refit, as_refit, run_all, single_precision_error
 from torchsure.probes import mean_and_stderr
 
 __all__ = ["Estimate", "Simulation", "simulate", "simulate_labels"]
@@ -71,7 +72,7 @@ def simulate(
         num_draws: The number of refits.
         sample: In place of ``noise_std``, a function that draws whole targets y with mean μ from a NumPy
             generator, such as ``lambda rng: rng.poisson(mean)``. df is NaN if some target never varies.
-        X: The estimator's inputs.
+        X: The estimator's inputs. Pandas rows are paired with those of ``mean`` by label.
         seed: The same seed gives the same draws, so two procedures can be compared on them.
         n_jobs: The number of joblib processes. The result does not depend on it.
         progress: Show a progress bar once the work has taken two seconds.
@@ -81,13 +82,15 @@ def simulate(
     if (noise_std is None) == (sample is None):
         raise ValueError("Give either noise_std, for Gaussian noise, or sample, for any other law.")
     if sample is None:
-        std = as_noise_std(noise_std, truth.shape)
+        std = as_noise_std(noise_std, truth.shape, mean)
         draws, variances = truth + std * rng.standard_normal((num_draws, *truth.shape)), std.ravel() ** 2
     else:
-        draws = np.stack([as_shape(sample(rng), "sample's output", truth.shape) for _ in range(num_draws)])
+        drawn = (align(sample(rng), mean, "sample's output", "mean", derived=True) for _ in range(num_draws))
+        draws = np.stack([as_shape(targets, "sample's output", truth.shape) for targets in drawn])
         variances = None
         _check_centred((draws - truth).reshape(num_draws, -1))
     fits = _refit_all(refit, draws, n_jobs, progress)
+    _check_resolved(draws, fits)
     noise, errors = ((values - truth).reshape(num_draws, -1) for values in (draws, fits))
     return _summarise(noise, errors, variances, scale=1 / truth.size)
 
@@ -111,6 +114,8 @@ def simulate_labels(
     Σ cov(yᵢ, ŷᵢ) over the labels' mean variance.
     """
     chances = as_array(probabilities, "probabilities")
+    if (columns := column_labels(probabilities)) is not None and set(columns) == set(range(len(columns))):
+        chances = chances[:, np.argsort(list(columns))]
     if chances.ndim == 1 or chances.shape[1:] == (1,):
         chances = np.column_stack([1 - chances, chances])
     if chances.ndim != 2 or chances.min() < 0 or np.abs(chances.sum(axis=1) - 1).max() > 1e-5:
@@ -121,7 +126,7 @@ def simulate_labels(
     num_draws, rng = _start(num_draws, chances.size, seed)
     draws = (rng.random((num_draws, n, 1)) >= chances.cumsum(axis=1)[:, :-1]).sum(axis=2)
     template = probabilities if isinstance(probabilities, torch.Tensor) else None
-    fits = _refit_all(as_refit(fit, X, template), draws, n_jobs, progress)
+    fits = _refit_all(as_refit(fit, X, template, labelled=probabilities), draws, n_jobs, progress)
     if not np.isin(fits, range(classes)).all():
         raise ValueError(f"The fit must return labels from 0 to {classes - 1}, not scores or probabilities.")
     noise, errors = (
@@ -141,6 +146,17 @@ def _start(num_draws: int, size: int, seed: int) -> tuple[int, np.random.Generat
 
 def _refit_all(refit: Refit, draws: Any, n_jobs: int | None, progress: bool) -> Array:
     return np.stack(list(run_all(refit, draws, len(draws), n_jobs, progress)))
+
+
+def _check_resolved(draws: Array, fits: Array) -> None:
+    """Refuse a fit whose rounding is not small beside the noise, which would be reported as variance."""
+    spread = math.sqrt(draws.var(axis=0).mean())
+    # Counts are round at any precision, and so is a fit that copies them.
+    if not single_precision_error(draws, 1.0) and single_precision_error(fits, spread or math.inf) > 0.05:
+        raise ValueError(
+            f"The fit computes in float32, and noise of {spread:.3g} is lost in the rounding of values as large "
+            f"as {np.abs(fits).max():.3g}. Centre mean, or fit in float64."
+        )
 
 
 def _check_centred(noise: Array) -> None:

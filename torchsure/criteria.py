@@ -2,6 +2,7 @@
 
 Every criterion is per target value: ``n`` counts rows × outputs, ``train_mse`` is RSS/n, and lower is
 better. Arguments are numbers, or arrays of one shape for a whole curve; numbers give a Python float.
+Pandas arguments are paired by label, and the result is in the order of the first.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchsure._arrays import Array, as_array
+from torchsure._labels import align, row_labels
 
 __all__ = [
     "aic",
@@ -46,10 +48,11 @@ def mallows_cp(train_mse: Any, df: Any, n: Any, noise_std: Any, *, standardized:
 
     ``standardized=True`` gives Mallows' own scale, RSS/σ² − n + 2·df, which is near df for an unbiased fit.
     """
+    train_mse, df, n, noise_std = _checked(train_mse=train_mse, df=df, n=n, noise_std=noise_std)
     risk = sure(train_mse, df, n, noise_std)
     if not standardized:
         return risk
-    return _plain(as_array(n, "n") * (risk / _variance(noise_std) - 1))
+    return _plain(n * (risk / _variance(noise_std) - 1))
 
 
 def gcv(train_mse: Any, df: Any, n: Any) -> Any:
@@ -92,11 +95,13 @@ def gaussian_aic(train_mse: Any, df: Any, n: Any, noise_std: Any = None) -> Any:
 
     An estimated σ is not counted in df, as in statsmodels. R counts it, which adds 2/n.
     """
+    train_mse, df, n, noise_std = _aligned(train_mse=train_mse, df=df, n=n, noise_std=noise_std)
     return aic(gaussian_log_likelihood(train_mse, n, noise_std), df, n)
 
 
 def gaussian_bic(train_mse: Any, df: Any, n: Any, noise_std: Any = None) -> Any:
     """BIC for Gaussian errors, with the conventions of `gaussian_aic`."""
+    train_mse, df, n, noise_std = _aligned(train_mse=train_mse, df=df, n=n, noise_std=noise_std)
     return bic(gaussian_log_likelihood(train_mse, n, noise_std), df, n)
 
 
@@ -104,8 +109,18 @@ def gaussian_bic(train_mse: Any, df: Any, n: Any, noise_std: Any = None) -> Any:
 _LOWEST = {"train_mse": 0, "noise_std": 0, "n": 1}
 
 
+def _aligned(**arguments: Any) -> list[Any]:
+    """The arguments, with each pandas object as an array in the order of the first."""
+    labelled = {name: value for name, value in arguments.items() if row_labels(value) is not None}
+    for name, value in labelled.items():
+        first = next(iter(labelled))
+        arguments[name] = as_array(align(value, labelled[first], name, first), name)
+    return list(arguments.values())
+
+
 def _checked(**arguments: Any) -> list[Array]:
-    arrays = {name: as_array(value, name) for name, value in arguments.items()}
+    values = zip(arguments, _aligned(**arguments), strict=True)
+    arrays = {name: as_array(value, name) for name, value in values}
     for name, array in arrays.items():
         if name in _LOWEST and array.min() < _LOWEST[name]:
             raise ValueError(f"{name} must be at least {_LOWEST[name]}, not {array.min()}.")

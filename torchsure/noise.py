@@ -7,7 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri
 
-from torchsure._arrays import Array, as_array, as_matrix, as_vector, pool_rows
+from torchsure._arrays import Array, as_array, as_vector, pool_rows
+from torchsure._inputs import read_groups, read_inputs
+from torchsure._labels import align_rows, row_labels
 
 __all__ = ["from_differences", "from_replicates", "from_residuals", "from_wavelet"]
 
@@ -20,6 +22,7 @@ def from_residuals(y: Any, fitted: Any, df: float) -> float:
 
     The square is unbiased for least squares on a correct model. Signal that the fit misses raises it.
     """
+    fitted = align_rows(fitted, row_labels(y), "fitted", "y")
     y = as_vector(y, "y")
     residuals = y - as_vector(fitted, "fitted", len(y))
     if not 0 <= df <= len(y) - 1:
@@ -34,9 +37,11 @@ def from_differences(x: Any, y: Any) -> float:
     """σ from how far each target lies off the line through its two neighbours along one input.
 
     This is the estimator of Gasser, Sroka and Jennen-Steinmetz (1986). It needs no fit, only a signal that is
-    nearly straight over three points. x may be unsorted and uneven; equal x count as replicates.
+    nearly straight over three points. x may be unsorted and uneven; equal x count as replicates. It may be
+    dates or durations.
     """
-    x = as_vector(x, "x")
+    y = align_rows(y, row_labels(x), "y", "x")
+    x = as_vector(read_inputs(x, "x", shift=True).values, "x")
     distinct, counts, means, within = _replicates(x[:, None], y)
     if len(x) < 3:
         raise ValueError(f"Differences need at least 3 rows, not {len(x)}.")
@@ -51,9 +56,10 @@ def from_differences(x: Any, y: Any) -> float:
 def from_replicates(X: Any, y: Any) -> float:
     """The pooled standard deviation of targets whose inputs are exactly equal. It assumes no model.
 
-    ``X`` holds the inputs, or one numeric group label a row.
+    ``X`` holds the inputs, or one group label a row. Names, categories and dates all serve.
     """
-    X = as_matrix(X, "X")
+    y = align_rows(y, row_labels(X), "y", "X")
+    X = read_groups(X, "X")
     _, counts, _, within = _replicates(X, y)
     if len(counts) == len(X):
         raise ValueError("No two rows of X are equal. Use from_differences or from_residuals.")

@@ -88,7 +88,7 @@ def test_tensors_and_pandas_come_back_as_they_went_in(name):
     assert isinstance(smoother.predict(X[:3], torch.tensor(y)), torch.Tensor)
 
     column = pd.Series(y, index=np.arange(40)[::-1], name="price")
-    smoother = BUILDERS[name](pd.DataFrame(X))
+    smoother = BUILDERS[name](pd.DataFrame(X, column.index))
     pd.testing.assert_series_equal(smoother(column), pd.Series(expected, column.index, name="price"))
     assert isinstance(smoother.predict(X, column), np.ndarray)
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from torchsure import criteria
 from torchsure._arrays import Array, as_matrix, as_positive, check_fits, like
+from torchsure._inputs import Inputs, read_inputs
+from torchsure._labels import align_rows, positions, row_labels
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,25 @@ class Criteria:
 class LinearSmoother(ABC):
     """A fit that is linear in its targets, ŷ = Sy, with S fixed by the inputs.
 
-    Targets have shape (n,), or (n, outputs) to smooth each column alike; df is then per column.
+    Targets have shape (n,), or (n, outputs) to smooth each column alike; df is then per column. Where both
+    sides are pandas objects, targets meet their rows, and new inputs their columns, by label.
     """
 
-    def __init__(self, inputs: Array) -> None:
-        self.n, self._num_inputs = inputs.shape
+    def __init__(self, inputs: Inputs | Array) -> None:
+        table = inputs if isinstance(inputs, Inputs) else read_inputs(inputs, "X", shift=False)
+        self.n, self._num_inputs = table.values.shape
+        self._layout = table.layout
 
     def __call__(self, y: Any) -> Any:
         """The fitted values Sy, in the shape of ``y`` and as the same kind of object."""
-        return like(self._fit(self._targets(y)).reshape(np.shape(y)), y)
+        fitted = self._fit(self._targets(y))
+        if (order := positions(row_labels(y), self._layout.index, "y", "the inputs")) is not None:
+            fitted = fitted[np.argsort(order)]
+        return like(fitted.reshape(np.shape(y)), y)
 
     def predict(self, X_new: Any, y: Any) -> Any:
         """Fit to the training targets ``y`` and predict at new inputs. A tensor ``y`` gives a tensor."""
-        inputs = as_matrix(X_new, "X_new")
-        if inputs.shape[1] != self._num_inputs:
-            raise ValueError(
-                f"X_new has {inputs.shape[1]} column(s) but the training inputs have {self._num_inputs}. "
-                "One new row has shape (1, columns)."
-            )
+        inputs = self._layout.read(X_new, "X_new")
         predictions = self._predict(inputs, self._targets(y)).reshape(len(inputs), *np.shape(y)[1:])
         # The training rows' index does not describe new rows.
         return predictions if hasattr(y, "iloc") else like(predictions, y)
@@ -98,7 +101,7 @@ class LinearSmoother(ABC):
     def _predict(self, inputs: Array, y: Array) -> Array: ...
 
     def _targets(self, y: Any) -> Array:
-        return as_matrix(y, "y", self.n)
+        return as_matrix(align_rows(y, self._layout.index, "y", "the inputs"), "y", self.n)
 
     # Near interpolation y − Sy and 1 − Sᵢᵢ cancel to rounding error, so smoothers compute them directly.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from torchsure._arrays import Array, as_count, as_positive
+from torchsure._arrays import EPS, Array, as_count, as_positive
 from torchsure.smoothers._spectral import LinearModel, SpectralFamily
 
 _MAX_STEPS = 2**53
@@ -27,6 +27,7 @@ class GradientDescent(LinearModel, SpectralFamily):
 
     _parameter = "steps"
     _whole_numbers = True
+    _centres_inputs = False
 
     def __init__(
         self,
@@ -57,10 +58,10 @@ class GradientDescent(LinearModel, SpectralFamily):
     def steps(self) -> int:
         return int(self._value)
 
-    def _decompose(self, inputs: Array, intercept: bool, rounding: float) -> None:
-        super()._decompose(
-            np.column_stack([inputs, np.ones(self.n)]) if intercept else inputs, False, rounding
-        )
+    def _decompose(self, inputs: Array, intercept: bool, rounding: Array) -> None:
+        if intercept:
+            inputs, rounding = np.column_stack([inputs, np.ones(self.n)]), np.append(rounding, EPS)
+        super()._decompose(inputs, False, rounding)
 
     def _coefficients(self, y: Array) -> tuple[Array, Array]:
         weights, zero = super()._coefficients(y)

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from torchsure._arrays import EPS, MAX_ENTRIES, Array, as_array, as_matrix, as_positive, check_fits, precision
+from torchsure._arrays import EPS, MAX_ENTRIES, Array, as_array, as_positive, check_fits, precision
+from torchsure._inputs import read_inputs
 from torchsure.smoothers._spectral import SpectralFamily
 from torchsure.smoothers._spectrum import Spectrum, drop_constant, restore_constant
 
@@ -33,8 +34,9 @@ class KernelRidge(SpectralFamily):
         gamma: float | None = None,
         intercept: bool = True,
     ) -> None:
-        self._inputs = as_matrix(X, "X")
-        super().__init__(self._inputs)
+        inputs = read_inputs(X, "X", shift=not callable(kernel))
+        super().__init__(inputs)
+        self._inputs = inputs.values
         if not callable(kernel) and kernel not in _METRICS:
             raise ValueError(f"kernel must be 'rbf', 'laplacian' or a function, not {kernel!r}.")
         if callable(kernel) and gamma is not None:

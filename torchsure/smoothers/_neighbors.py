@@ -10,18 +10,10 @@ from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
-from torchsure._arrays import (
-    EPS,
-    MAX_ENTRIES,
-    Array,
-    as_count,
-    as_matrix,
-    check_fits,
-    group_means,
-    pool_rows,
-    precision,
-)
+from torchsure._arrays import MAX_ENTRIES, Array, as_count, check_fits, group_means, pool_rows
+from torchsure._inputs import read_inputs
 from torchsure.smoothers._base import leave_one_out
+from torchsure.smoothers._ties import Tolerance, tie_tolerance
 from torchsure.smoothers._tuning import Evaluate, TunableSmoother
 
 # A table of this many neighbours takes about a millisecond to average.
@@ -45,13 +37,11 @@ class KNeighbors(TunableSmoother):
     _whole_numbers = True
 
     def __init__(self, X: Any, k: int | None = None, *, df: float | None = None) -> None:
-        inputs = as_matrix(X, "X")
+        inputs = read_inputs(X, "X", shift=True)
         super().__init__(inputs)
-        self._points, self._group, self._counts = pool_rows(inputs)
+        self._points, self._group, self._counts = pool_rows(inputs.values)
         self._tree = KDTree(self._points)
-        # Distances this close are ties that rounding has split, as on a grid with a step of 0.1.
-        sizes = np.abs(inputs).max(axis=0)[np.ptp(inputs, axis=0) > 0]
-        self._tolerance = (2 * precision(X) + 8 * EPS) * float(np.linalg.norm(sizes))
+        self._tolerance = tie_tolerance(inputs.values, inputs.rounding)
         self._neighbourhoods = _Neighbourhoods(self._tree, self._counts, self._tolerance, self._points)
         self._choose(k, df, default=min(5, self.n))
 
@@ -115,7 +105,7 @@ class KNeighbors(TunableSmoother):
 class _Neighbourhoods:
     """The distinct training points nearest to each query, searched again only when a larger k needs more."""
 
-    def __init__(self, tree: KDTree, counts: Array, tolerance: float, queries: Array) -> None:
+    def __init__(self, tree: KDTree, counts: Array, tolerance: Tolerance, queries: Array) -> None:
         self._tree, self._counts, self._tolerance, self._queries = tree, counts, tolerance, queries
         self._table = np.empty((0, 0)), np.empty((0, 0), dtype=np.intp)
 
@@ -132,7 +122,8 @@ class _Neighbourhoods:
             roomy = min(2 * self._table[0].shape[1], _MAX_NEIGHBOURS // len(self._queries))
             self._table = self._query(self._queries, max(width, roomy))
         distances, neighbours = self._table[0][:, :width], self._table[1][:, :width]
-        if k < width and self._counts.max() == 1 and (np.diff(distances[:, -2:]) > 2 * self._tolerance).all():
+        untied = np.diff(distances[:, -2:]) > 2 * self._tolerance(distances[:, -1:])
+        if k < width and self._counts.max() == 1 and untied.all():
             starts = np.arange(0, k * len(distances) + 1, k)
             entries = np.full(starts[-1], 1 / k), neighbours[:, :k].flatten(), starts
             return csr_array(entries, shape=(len(distances), self._tree.n))
@@ -143,9 +134,10 @@ class _Neighbourhoods:
         while True:
             counts = self._counts[neighbours]
             edge = np.take_along_axis(distances, (counts.cumsum(axis=1) >= k).argmax(axis=1)[:, None], axis=1)
-            edge[edge <= self._tolerance] = 0
-            inside = counts * (distances < edge - self._tolerance)
-            tied = counts * (distances <= edge + self._tolerance) - inside
+            tolerance = self._tolerance(edge)
+            edge[edge <= tolerance] = 0
+            inside = counts * (distances < edge - tolerance)
+            tied = counts * (distances <= edge + tolerance) - inside
             weights = (inside + tied * ((k - inside.sum(axis=1)) / tied.sum(axis=1))[:, None]) / k
             # A tie that reaches the last column may go on beyond it.
             unfinished = (tied[:, -1] > 0) & (distances.shape[1] < self._tree.n)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchsure._arrays import Array, as_matrix, precision
+from torchsure._arrays import Array
+from torchsure._inputs import read_inputs
 from torchsure.smoothers._base import LinearSmoother, leave_one_out
 from torchsure.smoothers._spectrum import Spectrum, decompose
 from torchsure.smoothers._tuning import Scorers, TunableSmoother
@@ -85,17 +86,21 @@ class SpectralFamily(SpectralSmoother, TunableSmoother):
 class LinearModel(SpectralSmoother):
     """A spectral smoother whose fit is linear in the inputs as well."""
 
+    _centres_inputs = True
+    """Whether an intercept absorbs any shift of the inputs."""
+
     def __init__(self, X: Any, intercept: bool) -> None:
-        inputs = as_matrix(X, "X")
+        inputs = read_inputs(X, "X", shift=bool(intercept) and self._centres_inputs)
         super().__init__(inputs)
-        self._decompose(inputs, bool(intercept), precision(X))
+        self._decompose(inputs.values, bool(intercept), inputs.rounding)
 
     def coefficients(self, y: Any) -> tuple[Array, Any]:
         """The slopes, one row an input, and the intercept. Of equally good slopes these are the shortest."""
         slopes, intercept = self._coefficients(self._targets(y))
+        intercept = intercept - np.array(self._layout.origins, dtype=np.float64) @ slopes
         return (slopes[:, 0], float(intercept[0])) if np.ndim(y) == 1 else (slopes, intercept)
 
-    def _decompose(self, inputs: Array, intercept: bool, rounding: float) -> None:
+    def _decompose(self, inputs: Array, intercept: bool, rounding: Array) -> None:
         self._centre = inputs.mean(axis=0) * intercept
         self._spectrum, self._to_slopes = decompose(inputs, intercept, rounding)
 

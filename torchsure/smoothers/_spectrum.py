@@ -68,19 +68,36 @@ def restore_constant(contrasts: Array) -> Array:
     return rows
 
 
-def decompose(inputs: Array, intercept: bool, rounding: float) -> tuple[Spectrum, ToSlopes]:
-    """``rounding`` is the relative error of the inputs. Directions no larger than it are left out."""
+def decompose(inputs: Array, intercept: bool, rounding: Array) -> tuple[Spectrum, ToSlopes]:
+    """``rounding`` is the relative error of each column. Directions no larger than it are left out."""
     sizes = np.sqrt(np.einsum("ij,ij->j", inputs, inputs))
     if not np.isfinite(sizes).all() or ((sizes < 1e-140) & inputs.any(axis=0)).any():
         raise ValueError("A column of X is too large or too small to square in float64. Rescale it.")
     design = drop_constant(inputs) if intercept else inputs
-    noise = math.sqrt(len(sizes)) * (rounding + 4 * EPS * math.sqrt(max(inputs.shape)))
+    noise = _noise(inputs, sizes, rounding)
     # Squaring X is several times faster than its SVD, and serves all but the hardest inputs.
-    basis, eigenvalues, to_slopes = _from_gram(design, sizes, noise) or _from_svd(design, sizes, noise)
+    basis, eigenvalues, to_slopes = _from_gram(design, noise) or _from_svd(design, noise)
     return Spectrum(restore_constant(basis) if intercept else basis, eigenvalues, intercept), to_slopes
 
 
-def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, ToSlopes] | None:
+def _noise(inputs: Array, sizes: Array, rounding: Array) -> Array:
+    """For each column, the length of a direction that its rounding errors could pass for."""
+    rows, columns = inputs.shape
+    noise = math.sqrt(columns) * (EPS + 4 * EPS * math.sqrt(max(rows, columns))) * sizes
+    single = rounding > EPS
+    if single.any():
+        values = inputs[:, single]
+        # Columns round independently, so their errors pile up only as in a random matrix.
+        pile = min(math.sqrt(single.sum()), 2 + 2 * math.sqrt(single.sum() / rows))
+        errors = pile * rounding[single] * sizes[single]
+        # A large offset makes the error large, but a column that varies beyond its last digits still counts.
+        varies = np.ptp(values, axis=0) > 3 * rounding[single] * np.abs(values).max(axis=0)
+        spreads = math.sqrt(rows) * values.std(axis=0)
+        noise[single] += np.where(varies, np.minimum(errors, spreads / 10), errors)
+    return noise
+
+
+def _from_gram(design: Array, noise: Array) -> tuple[Array, Array, ToSlopes] | None:
     """Decompose the smaller of XᵀX and XXᵀ. Return None if the rank or the accuracy is in doubt."""
     if not design.any():
         return None
@@ -90,8 +107,8 @@ def _from_gram(design: Array, sizes: Array, noise: float) -> tuple[Array, Array,
     values = np.sqrt(eigenvalues)
     # A wide X's basis is the eigenvectors themselves, which stay orthogonal further down.
     trusted = values.max() / _MAX_CONDITION / (1 if is_tall else 100)
-    real = values > max(noise * sizes.max(), trusted)
-    null = values + EPS * values.max() < noise * sizes[sizes > 0].min()
+    real = values > max(noise.max(), trusted)
+    null = values + EPS * values.max() < noise[noise > 0].min()
     if not (real | null).all():
         return None
     eigenvalues, vectors = eigenvalues[real], vectors[:, real]
@@ -126,15 +143,16 @@ def _wide_slopes(tall: Array, vectors: Array, eigenvalues: Array, coordinates: A
     return slopes + tall @ (vectors @ (~weak * (scaled - leaked)))
 
 
-def _from_svd(design: Array, sizes: Array, noise: float) -> tuple[Array, Array, ToSlopes]:
-    # The rank is read with every column at unit length, where rounding is the same size in all of them.
-    left, values, right = np.linalg.svd(design / np.where(sizes > 0, sizes, 1), full_matrices=False)
-    rank = int((values > noise).sum())
+def _from_svd(design: Array, noise: Array) -> tuple[Array, Array, ToSlopes]:
+    # The rank is read with each column in units of its own rounding. QR keeps short columns accurate.
+    left, scaled, pivots = linalg.qr(design / np.where(noise > 0, noise, 1), mode="economic", pivoting=True)
+    rank = int((np.linalg.svd(scaled, compute_uv=False) > 1).sum())
     if rank == 0:
-        return left[:, :0], values[:0], right[:0].T.dot
+        return left[:, :0], np.zeros(0), np.zeros((len(noise), 0)).dot
     # Back in the user's units. Pivoted QR, largest columns first, keeps small singular values accurate.
-    core = values[:rank, None] * right[:rank] * sizes
+    core = scaled[:rank, np.argsort(pivots)] * noise
     turn, triangle, order = linalg.qr(core, mode="economic", pivoting=True)
+    sizes = np.linalg.norm(core, axis=0)
     graded = sizes.max() > 1e4 * sizes[sizes > 0].min()
     axes, values, inner = linalg.svd(
         triangle.T, full_matrices=False, lapack_driver="gesvd" if graded else "gesdd"

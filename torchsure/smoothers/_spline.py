@@ -6,6 +6,7 @@ import numpy as np
 from scipy.interpolate import CubicHermiteSpline
 
 from torchsure._arrays import EPS, Array, as_vector, group_means, pool_rows
+from torchsure._inputs import read_inputs
 from torchsure.smoothers._spline_filter import SplineFilter
 from torchsure.smoothers._tuning import TunableSmoother
 
@@ -14,8 +15,9 @@ class SmoothingSpline(TunableSmoother):
     """Minimises Σ (yᵢ − f(xᵢ))² + λ∫f″², with a knot at every distinct x, in O(n) time and memory.
 
     As in R's ``smooth.spline``, x is scaled to [0, 1], so λ does not depend on its units; SciPy's ``lam`` is
-    λ·(max x − min x)³. x may be unsorted and tied. Beyond the data f is a straight line. Give ``lam``, or a
-    ``df`` from 2 (a line) to the number of distinct x (interpolation), or neither and call `tune`.
+    λ·(max x − min x)³. x may be unsorted and tied, and may be dates or durations. Beyond the data f is a
+    straight line. Give ``lam``, or a ``df`` from 2 (a line) to the number of distinct x (interpolation), or
+    neither and call `tune`.
 
     >>> round(SmoothingSpline(np.arange(100), df=7).df, 6)
     7.0
@@ -24,9 +26,9 @@ class SmoothingSpline(TunableSmoother):
     _parameter = "lam"
 
     def __init__(self, x: Any, lam: float | None = None, *, df: float | None = None) -> None:
-        inputs = as_vector(x, "x")[:, None]
+        inputs = read_inputs(x, "x", shift=True)
         super().__init__(inputs)
-        distinct, group, _ = pool_rows(inputs)
+        distinct, group, _ = pool_rows(as_vector(inputs.values, "x")[:, None])
         # Values that differ only by rounding, like 0.3 and 0.1 + 0.2, are one knot.
         starts = np.diff(distinct[:, 0], prepend=-np.inf) > 2 * EPS * np.abs(distinct).max()
         self._knots, self._group = distinct[starts, 0], (np.cumsum(starts) - 1)[group]
