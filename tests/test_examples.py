@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchsure import SUREEarlyStopping, SUREMonitor
 
@@ -63,6 +64,32 @@ def test_config(configs):
     callback = run_cli(*configs)
     assert callback.history["epoch"].tolist() == [0, 1]
     assert isinstance(callback, SUREEarlyStopping) == (len(configs) == 1)
+
+
+LOAD_AND_SCORE = """
+import sys
+from diabetes import Diabetes, Network
+rows = Diabetes().train
+network = Network.load_from_checkpoint(sys.argv[1], map_location="cpu")
+print((network(rows[:, :-1]) - rows[:, -1:]).square().mean().item())
+"""
+
+
+@pytest.mark.parametrize("example", ["demo", "cli"])
+def test_the_chosen_model_is_left_on_disk(example):
+    if example == "demo":
+        importlib.import_module("diabetes").main(["--quick"])
+    else:
+        run_cli("diabetes", more=["--trainer.max_epochs=300"])
+    (path,) = Path("results").resolve().rglob("best-epoch=*.ckpt")
+    events = EventAccumulator(str(path.parents[1])).Reload()
+    logged = {scalar.step: scalar.value for scalar in events.Scalars("sure/train_mse")}
+    chosen = events.Scalars("sure_charts/chosen_epoch")[-1].step
+    command = [sys.executable, "-c", LOAD_AND_SCORE, path]
+    error = float(subprocess.check_output(command, cwd=ROOT / "examples", text=True, timeout=240))
+    assert path.name == f"best-epoch={chosen}.ckpt"
+    assert error == pytest.approx(logged[chosen], rel=1e-4)
+    assert error > 1.1 * logged[max(logged)]
 
 
 def test_the_monitor_config_shows_every_default():

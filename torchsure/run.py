@@ -64,7 +64,7 @@ class Run:
         perturbation.check_resolution(survey.first)
         self._finest_scale = 4 * perturbation.finest_scale(survey.first)
 
-    def read(self) -> tuple[dict[str, float], Leverages | None]:
+    def read(self, epoch: int) -> tuple[dict[str, float], Leverages | None]:
         """The metrics of the weights as they are now. If the model has diverged, there are none."""
         lockstep, follower = self.lockstep, self.lockstep.follower
         preflight.check_no_averaging(self.trainer)
@@ -83,7 +83,7 @@ class Run:
             sums, leverages = self.readout(lockstep.lanes, self.survey.traits)
         if not len(sums.df):
             return {"train_mse": float(sums.rss.sum()) / self.size}, None
-        metrics = self.estimator.update(self.trainer.current_epoch, sums)
+        metrics = self.estimator.update(epoch, sums)
         self._shrink()
         return {name: value for name, value in metrics.items() if math.isfinite(value)}, leverages
 

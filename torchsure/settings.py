@@ -1,8 +1,8 @@
 """The monitor's arguments, checked as soon as they are given."""
 
 import math
-from dataclasses import dataclass, field
-from numbers import Integral
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,9 @@ class Settings:
     fields: Fields = field(default_factory=Fields)
 
     def __post_init__(self) -> None:
+        self.fields = _checked(self.fields)
+        if self.vectorize is not None:
+            self.vectorize = flag("vectorize", self.vectorize)
         if self.noise_std is not None:
             self.noise_std = _noise_levels(self.noise_std)
             if self.fields.error_bars is not None:
@@ -31,7 +34,7 @@ class Settings:
             self.num_probes = whole_number("num_probes", self.num_probes, 1, MAX_PROBES)
         self.seed = whole_number("seed", self.seed, 0, 2**63 - 1)
         self.every_n_epochs = whole_number("every_n_epochs", self.every_n_epochs, 1)
-        if self.predict_mode not in ("eval", "train"):
+        if not isinstance(self.predict_mode, str) or self.predict_mode not in ("eval", "train"):
             raise ValueError(f"predict_mode must be 'eval' or 'train', not {self.predict_mode!r}.")
 
 
@@ -46,9 +49,57 @@ def whole_number(name: str, value: Any, lowest: int, highest: int | None = None)
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    number = _number(name, value)
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name} must be zero or positive, and finite, not {value!r}.")
+    return float(number)
+
+
+def _number(name: str, value: Any) -> Any:
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(number, bool) or not isinstance(number, Real):
+        raise ValueError(f"{name} must be a number, not the {type(value).__name__} {value!r}.")
+    return number
+
+
+def _checked(fields: Fields) -> Fields:
+    if fields.predict_fn is not None and not callable(fields.predict_fn):
+        raise ValueError(f"predict_fn must be a function of (module, batch), not {fields.predict_fn!r}.")
+    checked = {
+        name: _field_names(name, value)
+        for name in ("target", "inputs", "mask", "error_bars", "sample_id")
+        if (value := getattr(fields, name)) is not None
+    }
+    if fields.missing_value is not None:
+        checked["missing_value"] = _number("missing_value", fields.missing_value)
+    return replace(fields, **checked)
+
+
+def _field_names(name: str, value: Any) -> Any:
+    several = isinstance(value, list | tuple)
+    parts = value if several else [value]
+    # A network may take no input, but every other role needs a field.
+    if (not parts and name != "inputs") or any(
+        isinstance(part, bool) or not isinstance(part, Integral | str) for part in parts
+    ):
+        raise ValueError(f"{name} must name a field of the batch, by its position or key, not {value!r}.")
+    plain = [part if isinstance(part, str) else int(part) for part in parts]
+    return plain if several else plain[0]
+
+
 def _noise_levels(given: Any) -> Any:
     """Plain Python numbers, which is what a checkpoint can hold."""
-    levels = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
+    try:
+        levels = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
+    except ValueError:  # a ragged list
+        levels = np.empty(0)
     if levels.dtype.kind not in "iuf" or not levels.size or not (np.isfinite(levels) & (levels > 0)).all():
         raise ValueError(
             f"noise_std must be positive and finite, in the targets' units, not {given!r}. Pass None to have "

@@ -43,6 +43,10 @@ class StopRule:
             self._best_stderr = 0.0 if math.isnan(metrics["df_stderr"]) else float(metrics["df_stderr"])
         return bool(improved)
 
+    def go_back(self) -> None:
+        """The best weights are restored, so training that goes on from them has its whole patience again."""
+        self.wait_count, self._clock.age = 0, self._best_age
+
     def reason_to_stop(self) -> str | None:
         """Why training should stop now, as a clause in plain words, or None to go on."""
         if self.best_score is None:

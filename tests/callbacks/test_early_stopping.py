@@ -76,12 +76,3 @@ def test_stock_callbacks_act_on_the_current_risk(order):
     assert monitor.history["epoch"][-1] == chosen + 3
     loaded = Regressor.load_from_checkpoint(best.best_model_path, "cpu", network=lambda: overfitter().network)
     assert train_mse(loaded) == pytest.approx(monitor.history["train_mse"][chosen], rel=1e-5)
-
-
-def test_stock_callbacks_survive_between_readings():
-    callbacks = (
-        SUREMonitor(every_n_epochs=5),
-        EarlyStopping("sure/risk", patience=20),
-        ModelCheckpoint(monitor="sure/risk"),
-    )
-    assert fit(Regressor(), loader(), *callbacks, epochs=7, enable_checkpointing=True).current_epoch == 7

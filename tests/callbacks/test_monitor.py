@@ -218,12 +218,37 @@ def test_with_no_twin_left_training_goes_on_and_no_risk_is_shown(vectorize):
         {"predict_mode": "test"},
         {"patience": 0},
         {"min_delta": -1},
+        {"min_delta": "1e-3"},
+        {"min_delta": True},
+        {"patience": "3"},
+        {"restore_best": "false"},
+        {"verbose": "no"},
+        {"vectorize": "auto"},
+        {"missing_value": "nan"},
+        {"noise_std": [1.0, [2.0, 3.0]]},
+        {"predict_fn": "forward"},
+        {"target": 1.0},
+        {"target": []},
+        {"inputs": [0, None]},
+        {"mask": torch.ones(3)},
+        {"error_bars": 0.5},
+        {"sample_id": True},
     ],
     ids=str,
 )
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         SUREEarlyStopping(**arguments)
+
+
+def test_numpy_scalars_serve_as_arguments():
+    plain = SUREEarlyStopping(3, True, min_delta=0.5, target=1, missing_value=-999.0)
+    scalars = SUREEarlyStopping(
+        np.int64(3), np.True_, min_delta=np.float32(0.5), target=np.int64(1), missing_value=np.float32(-999)
+    )
+    for stop in (plain, scalars):
+        fit(Regressor(), loader(), stop)
+    assert scalars.history == plain.history
 
 
 def test_a_monitor_and_a_stop_share_one_set_of_twins():

@@ -24,7 +24,8 @@ _CHARTS = {
 }
 
 
-def publish(trainer: Any, metrics: Mapping[str, float], first: bool) -> None:
+def show(trainer: Any, metrics: Mapping[str, float]) -> None:
+    """Put a reading where other callbacks and the progress bar look."""
     # NaN replaces the last reading's value, which stock callbacks would otherwise take for this one's.
     values = torch.tensor([metrics.get(name, math.nan) for name in METRICS], dtype=torch.float64)
     trainer.callback_metrics.update(
@@ -33,7 +34,19 @@ def publish(trainer: Any, metrics: Mapping[str, float], first: bool) -> None:
     trainer.progress_bar_metrics.update(
         {f"sure/{name}": metrics.get(name, math.nan) for name in ("df", "risk")}
     )
-    epoch = trainer.current_epoch
+
+
+def own_metrics(trainer: Any) -> dict[str, torch.Tensor]:
+    """A copy of what the user's code has logged."""
+    return {
+        name: value.detach().to("cpu", copy=True)
+        for name, value in trainer.callback_metrics.items()
+        if isinstance(value, torch.Tensor) and not name.startswith("sure/")
+    }
+
+
+def publish(trainer: Any, epoch: int, metrics: Mapping[str, float], first: bool) -> None:
+    show(trainer, metrics)
     named = {f"sure/{name}": value for name, value in metrics.items()}
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if is_lightning(logger, "TensorBoardLogger"):

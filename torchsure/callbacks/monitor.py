@@ -7,20 +7,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-from torchsure.callbacks import dashboard
+from torchsure.callbacks import checkpoints, dashboard, stock, summary
 from torchsure.callbacks.base import LightCallback
-from torchsure.callbacks.handover import Handover
+from torchsure.callbacks.reporter import Reporter
 from torchsure.callbacks.results import Results
-from torchsure.callbacks.summary import describe
 from torchsure.data.fields import Fields
 from torchsure.errors import UnsupportedSetupError, changed_outside_step
-from torchsure.history import History, Leverages
+from torchsure.history import Leverages
 from torchsure.run import Run, weights_fingerprint
-from torchsure.settings import Settings
+from torchsure.settings import Settings, flag
 from torchsure.twins import preflight
 
 
-class SUREMonitor(LightCallback):
+class SUREMonitor(Reporter):
     """Logs a regression network's degrees of freedom (df), training error and SURE after each epoch.
 
     Hidden twins of the model train beside it on slightly perturbed targets, and df is how far their
@@ -64,57 +63,33 @@ class SUREMonitor(LightCallback):
         vectorize: bool | None = None,
         verbose: bool = True,
     ) -> None:
+        super().__init__()
         fields = Fields(target, inputs, mask, error_bars, sample_id, missing_value, predict_fn)
         self.settings = Settings(noise_std, num_probes, seed, every_n_epochs, predict_mode, vectorize, fields)
-        self.verbose = verbose
-        self._leader = self
-        """The callback that runs the twins, when a monitor and an early stop are listed together."""
-        self._handover = Handover()
-        self._results = Results()
-        self._run: Run | None = None
+        self.verbose = flag("verbose", verbose)
+        self._validation_hooks: stock.ValidationHooks | None = None
         self._user_callbacks: list[Any] | None = None
         self._read_weights: set[int] = set()
         """Fingerprints of the weights that this fit's readings describe."""
 
-    @property
-    def history(self) -> History:
-        """Every reading so far: ``history["df"]`` is an array with one value for each."""
-        return self._latest().history
-
-    @property
-    def leverages(self) -> Leverages | None:
-        """Each training row's share of df: at the last reading or, for an early stop, at the best."""
-        return self._latest().leverages
-
-    @property
-    def path(self) -> str | None:
-        """How the twins step: ``"vectorized"`` or ``"general"``. None before training."""
-        return self._latest().path
-
-    @property
-    def path_reason(self) -> str | None:
-        """Why the twins step that way."""
-        return self._latest().path_reason
-
-    @property
-    def summary(self) -> str:
-        """The finished run in plain words."""
-        return self._latest().summary
-
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            preflight.check_trainer(trainer)
             self._choose_leader([c for c in trainer.callbacks if isinstance(c, SUREMonitor)])
-            self._latest()
+            preflight.check_trainer(trainer, stock.problems(trainer, self.settings.every_n_epochs))
             self._read_weights = set()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._leader is not self:
+            return
+        checkpoints.release(trainer)
+        self._show_stored_reading(trainer)
+        self._validation_hooks = stock.ValidationHooks(trainer)
         # The twins must see the model as the last callback leaves it before a step, and before the
         # first touches it afterwards.
-        if self._leader is self:
-            self._user_callbacks = trainer.callbacks
-            others = [callback for callback in trainer.callbacks if callback is not self]
-            trainer.callbacks = [self, *others, _BeforeStep(self)]
+        self._user_callbacks = trainer.callbacks
+        others = [callback for callback in trainer.callbacks if callback is not self]
+        trainer.callbacks = [self, *others, _BeforeStep(self)]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
@@ -125,44 +100,45 @@ class SUREMonitor(LightCallback):
     ) -> None:
         if self._run is not None:
             self._run.lockstep.end_step(outputs)
+            self._results.unread_epoch = trainer.current_epoch
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._leader is not self:
             return
         run = self._started(trainer)
-        results = self._results
         run.lockstep.end_epoch()
-        results.path, results.path_reason = run.lockstep.path()
-        if self._reading_is_due(trainer):
-            metrics, leverages = run.read()
-            results.history.append(trainer.current_epoch, metrics)
-            dashboard.publish(trainer, metrics, first=not self._read_weights)
-            self._read_weights.add(weights_fingerprint(pl_module))
-            self._on_reading(trainer, run, leverages)
+        self._results.path, self._results.path_reason = run.lockstep.path()
+        epoch = trainer.current_epoch
+        is_last = epoch + 1 == trainer.max_epochs or 0 < trainer.max_steps <= trainer.global_step
+        if self._reading_is_due(epoch, is_last or (trainer.should_stop and stock.may_stop(trainer))):
+            self._read(trainer, run, epoch)
+            self._consider_stopping(trainer)
+            if self._validation_hooks is not None:
+                self._validation_hooks.call(trainer)
+        else:
+            stock.excuse_epoch(trainer)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        run, results = self._run, self._results
-        if run is None or not results.history.num_readings:
-            return
-        run.lockstep.settle()
-        sentences = self._conclude(run)
-        if contradiction := run.estimator.contradiction():
-            warnings.warn(f"torchsure: {contradiction}", stacklevel=1)
-        results.summary = " ".join(filter(None, [*sentences, contradiction]))
-        results.run, self._run = run.finish(), None
-        self._read_weights.add(weights_fingerprint(pl_module))
-        dashboard.conclude(trainer, results.history, results.summary)
+        if self._run is not None or self._was_left_unfinished(trainer):
+            self._finish(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._leave(trainer)
+        if not self._read_weights and self._was_left_unfinished(trainer):
+            # A resumed run with nothing left to do gets no other hook, and is already back on the CPU.
+            trainer.strategy.model_to_device()
+            self._finish(trainer)
+            pl_module.cpu()
         if not self._read_weights:
+            self._show_stored_reading(trainer)
             return
         if trainer.is_global_zero and self._handover.in_child and trainer.strategy.launcher is not None:
             self._handover.send(self.state_dict())
         if weights_fingerprint(pl_module) not in self._read_weights:
             raise changed_outside_step("the weights after the last reading")
         if self.verbose and trainer.is_global_zero:
-            print(textwrap.fill(f"torchsure: {self.summary}", width=100))
+            text = f"torchsure: {self.summary}"
+            print(textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._run is not None and not isinstance(exception, UnsupportedSetupError):
@@ -170,47 +146,70 @@ class SUREMonitor(LightCallback):
                 self._results.run = self._run.state_dict()
         self._leave(trainer)
 
-    def state_dict(self) -> dict[str, Any]:
-        self._latest()
-        results = self._results if self._run is None else replace(self._results, run=self._run.state_dict())
-        return results.state_dict() if results.run or results.history.num_readings else {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # The optimisers are restored after the callbacks, so the twins wait for the first batch.
-        self._results = Results.from_state_dict(state_dict)
-
     def _started(self, trainer: Any) -> Run:
         if self._run is None:
             self._run = run = Run(trainer, self.settings, self._results.run)
-            self._results = replace(self._results, run=None) if run.resumed else Results()
+            going_on = replace(self._results, run=None, summary="", best_model_path=None)
+            self._results = going_on if run.resumed else Results()
             self._on_start(run)
+            # Lightning never ends the epoch of a checkpoint that was written on its last batch.
+            epoch = self._results.unread_epoch
+            if epoch is not None and epoch < trainer.current_epoch and self._reading_is_due(epoch):
+                self._read(trainer, run, epoch)
         return self._run
 
-    def _reading_is_due(self, trainer: Any) -> bool:
-        epoch, table = trainer.current_epoch, self._results.history.table
+    def _reading_is_due(self, epoch: int, is_last: bool = False) -> bool:
+        table = self._results.history.table
         if not len(table):
             return True  # so that stock callbacks find a value after the first epoch
-        is_last = epoch + 1 == trainer.max_epochs or 0 < trainer.max_steps <= trainer.global_step
         return table[-1, 0] != epoch and (is_last or (epoch + 1) % self.settings.every_n_epochs == 0)
+
+    def _read(self, trainer: Any, run: Run, epoch: int) -> None:
+        metrics, leverages = run.read(epoch)
+        self._results.history.append(epoch, metrics)
+        self._results.unread_epoch = None
+        dashboard.publish(trainer, epoch, metrics, first=not self._read_weights)
+        self._read_weights.add(weights_fingerprint(trainer.lightning_module))
+        self._on_reading(trainer, run, epoch, leverages)
+
+    def _finish(self, trainer: Any) -> None:
+        run = self._started(trainer)
+        results = self._results
+        run.lockstep.settle()
+        if (epoch := results.unread_epoch) is not None:
+            # Steps that a resumed run added to an epoch that was already read count as the next one.
+            self._read(trainer, run, epoch if self._reading_is_due(epoch, is_last=True) else epoch + 1)
+        if not results.history.num_readings:
+            return
+        sentences = self._conclude(trainer, run)
+        if contradiction := run.estimator.contradiction():
+            warnings.warn(f"torchsure: {contradiction}", stacklevel=1)
+        results.summary = " ".join(filter(None, [*sentences, contradiction]))
+        results.run, self._run = run.finish(), None
+        self._read_weights.add(weights_fingerprint(trainer.lightning_module))
+        dashboard.conclude(trainer, results.history, results.summary)
+        if results.best_model_path is not None:
+            checkpoints.save(trainer, results.best_model_path)
 
     def _on_start(self, run: Run) -> None:
         pass
 
-    def _on_reading(self, trainer: Any, run: Run, leverages: Leverages | None) -> None:
+    def _on_reading(self, trainer: Any, run: Run, epoch: int, leverages: Leverages | None) -> None:
         self._results.leverages = leverages
 
-    def _conclude(self, run: Run) -> list[str | None]:
+    def _consider_stopping(self, trainer: Any) -> None:
+        pass
+
+    def _conclude(self, trainer: Any, run: Run) -> list[str | None]:
         """Finish the run, and return the sentences of its summary."""
         epoch = int(self.history["epoch"][-1])
-        return [
-            f"Training ended after epoch {epoch}.",
-            describe(self.history.at(epoch), run.estimator.targets),
-        ]
+        return [summary.ending(epoch, None), self._describe(run, epoch)]
 
-    def _latest(self) -> Results:
-        if self._run is None and (state := self._handover.receive()) is not None:
-            self.load_state_dict(state)
-        return self._results if self._leader is self else self._leader._latest()
+    def _describe(self, run: Run, epoch: int) -> str:
+        targets = run.estimator.targets
+        return summary.describe(
+            self.history.at(epoch), targets.count.sum(), targets.noise_variance is not None
+        )
 
     def _choose_leader(self, monitors: list["SUREMonitor"]) -> None:
         """One set of twins serves a monitor and an early stop together, since both log the same names."""
@@ -228,7 +227,9 @@ class SUREMonitor(LightCallback):
     def _leave(self, trainer: Any) -> None:
         if self._user_callbacks is not None:
             trainer.callbacks = self._user_callbacks
-        self._run = self._user_callbacks = None
+        if self._validation_hooks is not None:
+            self._validation_hooks.give_back()
+        self._run = self._user_callbacks = self._validation_hooks = None
 
 
 class _BeforeStep(LightCallback):

@@ -23,7 +23,12 @@ class Results:
     """The twins' state, from a checkpoint or from the end of a fit."""
     rule: dict[str, Any] | None = None
     best_weights: dict[str, Any] | None = None
+    best_metrics: dict[str, torch.Tensor] = field(default_factory=dict)
+    """The user's own ``callback_metrics`` at the best epoch."""
+    best_model_path: str | None = None
     stopped_epoch: int | None = None
+    unread_epoch: int | None = None
+    """The epoch of the latest step, if no reading has been taken since."""
 
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain values, so that a checkpoint loads weights-only and without torchsure."""

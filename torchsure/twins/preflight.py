@@ -23,9 +23,9 @@ _COPIES_OF_TRAINED = 5  # the weight, its gradient, two optimiser moments, and t
 _COPIES_OF_FIXED = 2
 
 
-def check_trainer(trainer: Any) -> None:
+def check_trainer(trainer: Any, found_elsewhere: list[str]) -> None:
     """Raise for every problem at once."""
-    problems = []
+    problems = list(found_elsewhere)
     strategy = trainer.strategy
     whole_model = is_lightning(strategy, "SingleDeviceStrategy", "DDPStrategy")
     if not whole_model or is_lightning(
@@ -43,30 +43,8 @@ def check_trainer(trainer: Any) -> None:
         for name, cause in _OTHER_WEIGHTS.items():
             if is_lightning(callback, name):
                 problems.append(_other_weights(callback, cause))
-        if str(getattr(callback, "monitor", "")).startswith("sure/") and (
-            remedy := _off_epoch(callback, trainer)
-        ):
-            problems.append(
-                f"{type(callback).__name__} would look at {callback.monitor} between readings and get a stale "
-                f"value, or never look. {remedy}."
-            )
     if problems:
         raise UnsupportedSetupError("\n".join(problems))
-
-
-def _off_epoch(callback: Any, trainer: Any) -> str | None:
-    """The remedy, if a stock callback acts at another time than the end of each training epoch."""
-    by_default = trainer.check_val_every_n_epoch == 1 and trainer.val_check_interval == 1.0
-    # Lightning offers no public way to read these arguments back.
-    if is_lightning(callback, "EarlyStopping"):
-        argument, chosen = "check_on_train_epoch_end", callback._check_on_train_epoch_end
-    elif is_lightning(callback, "ModelCheckpoint"):
-        if callback._every_n_train_steps or callback._train_time_interval:
-            return "Use every_n_epochs instead of steps or time"
-        argument, chosen = "save_on_train_epoch_end", callback._save_on_train_epoch_end
-    else:
-        return None
-    return None if (by_default if chosen is None else chosen) else f"Pass {argument}=True"
 
 
 def check_no_averaging(trainer: Any) -> None:
