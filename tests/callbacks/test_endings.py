@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import lightning as L
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
@@ -70,6 +71,9 @@ def test_max_time():
     ids=["at max_epochs", "at max_steps", "an epoch's last batch", "the run's last batch", "the last step"],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(saving, step, limit, vectorize):
+    if saving and not limit and L.__version__.startswith("2.4."):
+        pytest.skip("Lightning 2.4 takes an extra step when it resumes from an epoch's last batch")
+
     def train(folder, **options):
         stop, module = SUREEarlyStopping(100, vectorize=vectorize), Overfitter()
         saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)

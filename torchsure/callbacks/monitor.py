@@ -75,7 +75,7 @@ class SUREMonitor(Reporter):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            self._choose_leader([c for c in trainer.callbacks if isinstance(c, SUREMonitor)])
+            self._choose_leader([c for c in trainer.callbacks if isinstance(c, SUREMonitor)] or [self])
             preflight.check_trainer(trainer, stock.problems(trainer, self.settings.every_n_epochs))
             self._read_weights = set()
 
