@@ -1,0 +1,80 @@
+"""Saving and restoring the global random streams, so that the user's run never notices the twins."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+# The global NumPy stream is what users' code draws from, so the legacy calls are the right ones.
+# ruff: noqa: NPY002
+
+
+class TorchState:
+    """Torch's streams on the CPU and on one device, as they are now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._streams = device, _torch_streams(device)
+
+    def restore_torch(self) -> None:
+        torch.set_rng_state(self._streams[0])
+        # Setting CUDA's state reseeds cuDNN's recurrent dropout, so leave alone a stream that has not moved.
+        if self.device.type != "cpu" and not torch.equal(self._streams[1], _torch_streams(self.device)[1]):
+            torch.get_device_module(self.device).set_rng_state(self._streams[1], self.device)
+
+    def torch_has_moved(self) -> bool:
+        return not all(map(torch.equal, self._streams, _torch_streams(self.device)))
+
+
+class RandomState(TorchState):
+    """Python's and NumPy's streams as well."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self.restore_torch()
+
+    def others_have_moved(self) -> bool:
+        return random.getstate() != self._python or not same_state(
+            np.random.get_state(legacy=False), self._numpy
+        )
+
+
+@contextmanager
+def streams_kept(device: torch.device) -> Iterator[None]:
+    """Put the global streams back afterwards, after an exception too."""
+    state = RandomState(device)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def seeded(device: torch.device, seed: int) -> RandomState:
+    """A state that depends on the seed alone. The global streams stay as they are."""
+    with streams_kept(device):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        # torch.manual_seed would also reseed devices that are not saved here.
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        return RandomState(device)
+
+
+def same_state(a: Any, b: Any) -> bool:
+    """Whether two states of a generator are equal. NumPy's are nested dicts that hold arrays."""
+    if isinstance(a, dict):
+        return all(same_state(value, b[key]) for key, value in a.items())
+    return bool((a == b).all()) if isinstance(a, np.ndarray | torch.Tensor) else a == b
+
+
+def _torch_streams(device: torch.device) -> list[torch.Tensor]:
+    others = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return [torch.get_rng_state(), *others]

@@ -1,0 +1,156 @@
+"""Snapshots of all the Python state that a step can reach, to rewind it for a twin and put it back afterwards."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchsure._isolation.places import MISSING, HeldTensor, Log, Namespace, Place
+from torchsure._isolation.reachable import Explorer, identity
+
+Snapshot = dict[Place, Any]
+"""What each place held at one moment."""
+
+Changes = dict[tuple[Place, Any], Any]
+"""New values by their place and their name in it. A place that has no names changes whole, under None."""
+
+_MAX_COPIED_BYTES = 2**18
+_COPY_BUDGET = 2**22
+_MAX_GROWTH = 64  # places met since the last whole walk, which forgets those that have been dropped
+
+
+class PythonState:
+    def __init__(
+        self,
+        roots: Callable[[], dict[str, Any]],
+        owned: Callable[[], list[Any]] = list,
+        into_data: bool = False,
+    ) -> None:
+        """``owned`` gives the objects of which each twin has its own, and which are therefore not watched here."""
+        self._roots, self._owned, self._into_data = roots, owned, into_data
+        self._latest: Snapshot = {}
+        self.names: dict[Place, str] = {}
+        self.explore()
+
+    def explore(self) -> Snapshot:
+        """Walk all the state afresh."""
+        self._growth, self._budget = 0, _COPY_BUDGET
+        explorer = self._explorer()
+        for name, root in self._roots().items():
+            explorer.explore(root, name)
+        self.names = explorer.names
+        return self._remember(explorer.found)
+
+    def capture(self) -> Snapshot:
+        """The state now. If nothing has changed, it is the very object that the last call returned."""
+        values = list(chain.from_iterable(map(dict.values, self._dicts)))
+        same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        suspects = self._others if same else self._latest.items()
+        changed = {place: place.read() for place, contents in suspects if not place.holds(contents)}
+        if not changed:
+            return self._latest
+        explorer = self._explorer()
+        for place, contents in changed.items():
+            before = {id(member) for _, member in place.members(self._latest[place])}
+            for key, member in place.members(contents):
+                if id(member) not in before:
+                    explorer.explore(member, f"{self.names[place]}.{key}".lstrip("."), depth=1)
+            self._growth += not isinstance(place, Namespace | HeldTensor)
+        self._growth += len(explorer.found)
+        if self._growth > _MAX_GROWTH:
+            return self.explore()
+        self.names = explorer.names | self.names
+        return self._remember(self._latest | changed | explorer.found)
+
+    @contextmanager
+    def thoroughly(self, copying: bool = False) -> Iterator[None]:
+        """Compare tensors by value on any device. ``copying`` can also undo changes to large held data."""
+        tensors = [place for place in self._latest if isinstance(place, HeldTensor)]
+        spared = [p for p in tensors if copying and not p.copied and not isinstance(p.holder, nn.Parameter)]
+        values = [(place.read(), place.holder._version) for place in spared]
+        for place, (value, _) in zip(spared, values, strict=True):
+            value.copy = place.holder.as_subclass(Tensor).detach().clone()
+        for place in tensors:
+            place.thorough = True
+        try:
+            yield
+        finally:
+            for place in tensors:
+                place.thorough = place.holder.is_cpu
+            for place, (value, version) in zip(spared, values, strict=True):
+                place.copied |= place.holder._version != version
+                value.copy = value.copy if place.copied else None
+
+    def _explorer(self) -> Explorer:
+        owned = self._owned()
+        shapes = {thing.shape for thing in owned if isinstance(thing, nn.Parameter)}
+
+        def watch(tensor: Tensor) -> Place:
+            small = tensor.nbytes <= min(_MAX_COPIED_BYTES, self._budget)
+            self._budget -= tensor.nbytes * small
+            # A frozen weight shaped like a trained one may be its average, which a hook is about to move.
+            mirrors = isinstance(tensor, nn.Parameter) and tensor.shape in shapes
+            return HeldTensor(tensor, small or mirrors)
+
+        return Explorer({identity(place): place for place in self._latest}, owned, watch, self._into_data)
+
+    def _remember(self, snapshot: Snapshot) -> Snapshot:
+        # Most places are plain dicts, which are compared all at once.
+        self._dicts = [place.holder for place in snapshot if type(place) is Namespace]
+        self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+        self._others = [item for item in snapshot.items() if type(item[0]) is not Namespace]
+        self._latest = snapshot
+        return snapshot
+
+
+def restore(snapshot: Snapshot) -> None:
+    for place, contents in snapshot.items():
+        if not place.holds(contents):
+            place.write(contents)
+
+
+def rewound(present: Snapshot, past: Snapshot) -> Snapshot:
+    """The past, as far as it can be undone again: a log keeps its newest entries."""
+    return present | {place: contents for place, contents in past.items() if not isinstance(place, Log)}
+
+
+def changes_since(snapshot: Snapshot) -> Changes:
+    return differences(
+        snapshot, {place: place.read() for place, was in snapshot.items() if not place.holds(was)}
+    )
+
+
+def differences(before: Snapshot, after: Snapshot) -> Changes:
+    changes: Changes = {}
+    for place, now in () if before is after else after.items():
+        was = before.get(place, now)
+        if was is now or isinstance(place, Log):
+            continue
+        if isinstance(place, Namespace):
+            for key in was.keys() | now.keys():
+                if (value := now.get(key, MISSING)) is not was.get(key, MISSING):
+                    changes[place, key] = value
+        elif isinstance(place, HeldTensor) or not place.holds(was):
+            changes[place, None] = now
+    return changes
+
+
+def apply(changes: Changes) -> None:
+    for (place, key), value in changes.items():
+        if isinstance(place, Namespace):
+            place.assign(key, value)
+        else:
+            place.write(value)
+
+
+@contextmanager
+def state_kept(roots: dict[str, Any]) -> Iterator[None]:
+    """Undo whatever reading a data set does to it, such as moving a generator that it holds."""
+    before = PythonState(lambda: roots, into_data=True).capture()
+    try:
+        yield
+    finally:
+        restore(before)
