@@ -1,0 +1,1 @@
+"""Reading the training set, and identifying its rows and measurements."""
