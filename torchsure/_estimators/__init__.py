@@ -1,0 +1,1 @@
+"""What twins train on, and how their predictions become a reading and a choice."""
