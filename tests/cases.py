@@ -5,7 +5,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 ACCELERATOR = "cuda" if torch.cuda.is_available() else "cpu"
 """Where there is a GPU, every callback test runs on it."""
@@ -92,3 +92,23 @@ class Hook(L.Callback, pl.Callback):
     def __init__(self, **hooks):
         for name, hook in hooks.items():
             setattr(self, name, lambda trainer, module, *_, hook=hook: hook(trainer, module))
+
+
+def momentum(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.8)
+
+
+def edited(tensor, index, value):
+    tensor = tensor.clone()
+    tensor[index] = value
+    return tensor
+
+
+def collated(form, *tensors, **options):
+    """A loader whose batches are ``form(*fields)``."""
+    return loader(*tensors, collate_fn=lambda rows: form(*default_collate(rows)), **options)
+
+
+def are_perturbed(targets, original):
+    """Whether a step is a twin's, told as a user could tell it."""
+    return not torch.isin(targets.detach().cpu(), original).all()

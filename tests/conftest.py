@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.cases", "tests.data.cases", "tests.linear", "tests.oracles")
 torch.set_num_threads(1)
 os.environ.setdefault("MPLBACKEND", "Agg")
 

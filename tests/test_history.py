@@ -62,7 +62,7 @@ def test_a_file_saved_again_by_an_editor(history, encoding, tmp_path):
     [
         ("epoch,df\n0,1", "Expecting value"),
         ("{}", "torchsure_history"),
-        ('{"torchsure_history": 2}', "newer"),
+        ('{"torchsure_history": 3}', "newer"),
     ],
 )
 def test_other_files_are_refused(text, cause, tmp_path):

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchsure.data.hashing import RowHasher
-from torchsure.probes import position_keys, probe_signs
+from torchsure._data.hashing import RowHasher
+from torchsure._signs import position_keys, probe_signs
 
 quick = settings(max_examples=25, derandomize=True, database=None, deadline=None)
 

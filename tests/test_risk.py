@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from torchsure import criteria
-from torchsure.probes import STEP_PER_NOISE_STD
-from torchsure.risk import RiskEstimator, Sums, Targets, default_num_probes, df_interval
+from torchsure._estimators.risk import RiskEstimator, Sums, Targets, default_num_probes, df_interval
+from torchsure._signs import STEP_PER_NOISE_STD
 
 
 def estimator(n=400, std=1.0, noise_std=None, **more):

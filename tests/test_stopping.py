@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from torchsure.stopping import StopRule
+from torchsure._estimators.stopping import StopRule
 
 
 def reading(score, df=40.0, stderr=2.0):

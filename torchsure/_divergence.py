@@ -18,7 +18,7 @@ from torchsure._arrays import (
 )
 from torchsure._labels import align_rows, row_labels
 from torchsure._refits import Refit, as_refit, check_resolves, fitted_copy, run_all, single_precision_error
-from torchsure.probes import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, position_keys, probe_signs
+from torchsure._signs import STEP_PER_NOISE_STD, leverage_samples, mean_and_stderr, position_keys, probe_signs
 
 # Small enough to cross few kinks, and large enough to survive float32 and a solver's tolerance.
 _EXACT_STEP_PER_NOISE_STD = 0.01

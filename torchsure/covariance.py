@@ -16,7 +16,7 @@ from scipy.special import stdtrit
 from torchsure._arrays import MAX_ENTRIES, Array, as_array, as_count, as_noise_std, as_shape, check_fits
 from torchsure._labels import align, column_labels
 from torchsure._refits import Refit, as_refit, run_all, single_precision_error
-from torchsure.probes import mean_and_stderr
+from torchsure._signs import mean_and_stderr
 
 __all__ = ["Estimate", "Simulation", "simulate", "simulate_labels"]
 

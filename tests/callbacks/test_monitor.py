@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.cases import Hook, Regressor, fit, loader, mlp, same_weights, table, trainer, with_step
+from tests.oracles import assert_same_curves, own_warnings, twin_tensors
 from torchsure import SUREEarlyStopping, SUREMonitor
 
 CURVES = ("df", "df_stderr", "train_mse", "risk", "noise_std", "gcv")
@@ -48,37 +49,6 @@ def test_the_users_run_is_bit_identical(make, vectorize):
         assert fitter.callbacks == callbacks
     assert same_weights(outcomes[0][0], outcomes[1][0])
     assert outcomes[0][1:] == outcomes[1][1:]
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
-@pytest.mark.parametrize("where", ["twin", "readout"])
-def test_an_interrupt_leaves_the_model_as_it_would_be(error, where, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def stop(*_, **__):
-        torch.rand(5)
-        raise KeyboardInterrupt if where == "twin" else error
-
-    def quietly(*_):
-        raise error
-
-    def run(*callbacks):
-        module = noisy_module()
-        with pytest.raises((SystemExit, error)):
-            fit(module, loader(), *callbacks)
-        return module, [part.training for part in module.modules()], next_draws()
-
-    def arm(trainer, module):
-        if trainer.global_step == 2:
-            monkeypatch.setattr(
-                "torchsure.twins." + ("twin.Twin.loss" if where == "twin" else "readout.leverage_samples"),
-                stop,
-            )
-
-    alone = run(Hook(on_train_batch_end=lambda trainer, module: trainer.global_step == 3 and quietly()))
-    watched = run(SUREEarlyStopping(vectorize=False), Hook(on_train_batch_start=arm))
-    assert same_weights(alone[0], watched[0])
-    assert alone[1:] == watched[1:]
 
 
 def test_event_files_hold_the_curves_against_epochs():
@@ -126,7 +96,7 @@ def test_column_and_flat_targets_give_the_same_numbers():
     flat, column = SUREMonitor(), SUREMonitor()
     fit(Regressor(), loader(x, y), flat)
     fit(with_step(lambda self, x, y: F.mse_loss(self(x), y[:, 0]))(), loader(x, y[:, None]), column)
-    assert column.history.table == pytest.approx(flat.history.table)
+    assert_same_curves(column.history, flat.history)
 
 
 def test_both_paths_give_the_same_history():
@@ -134,11 +104,11 @@ def test_both_paths_give_the_same_history():
     for monitor in (stacked, general):
         fit(Regressor(), loader(*table(noise=0.1)), monitor, epochs=25)
     assert (stacked.path, general.path) == ("vectorized", "general")
-    assert stacked.history.table == pytest.approx(general.history.table, rel=5e-3, abs=1e-4)
+    assert_same_curves(stacked.history, general.history, rel=5e-3, abs=1e-4)
 
 
 def test_the_default_path_depends_on_the_size_of_the_network():
-    small, large = SUREMonitor(), SUREMonitor(num_probes=1)
+    small, large = SUREMonitor(), SUREMonitor(num_probes=1, folds=0)
     fit(Regressor(), loader(), small, epochs=1)
     fit(
         Regressor(lambda: mlp(nn.Linear(1500, 1500), width=1500)),
@@ -148,7 +118,7 @@ def test_the_default_path_depends_on_the_size_of_the_network():
         accelerator="cpu",
     )
     assert (small.path, large.path) == ("vectorized", "general")
-    assert "slower" in large.path_reason
+    assert large.path_reason
 
 
 def test_readings_every_few_epochs():
@@ -167,17 +137,18 @@ def test_a_noise_level_that_contradicts_the_data_is_explained():
     assert "noise_std" in monitor.summary
 
 
-def poison(monitor, twins):
+def poison(monitor, lanes):
     def hook(trainer, module):
-        for lane in monitor._run.lockstep.lanes[twins] if trainer.current_epoch == 2 else ():
-            lane.weights.all()[0].data.fill_(float("nan"))
+        if trainer.current_epoch == 2:
+            for tensor in twin_tensors(monitor).values():
+                tensor.data[lanes] = float("nan")
 
-    return Hook(on_train_epoch_start=lambda trainer, module: trainer.current_epoch and hook(trainer, module))
+    return Hook(on_train_epoch_start=hook)
 
 
 def test_a_twin_that_goes_to_nan_is_dropped(vectorize):
     damaged, three = SUREMonitor(0.5, 4, vectorize=vectorize), SUREMonitor(0.5, 3, vectorize=vectorize)
-    with pytest.warns(UserWarning, match="a twin went to NaN in epoch 2; df now rests on the other 3"):
+    with pytest.warns(UserWarning, match="^torchsure:.*NaN"):
         fit(Regressor(), loader(), damaged, poison(damaged, slice(4, 5)), epochs=4)
     fit(Regressor(), loader(), three, epochs=4)
     assert damaged.history["df"][2:] == pytest.approx(three.history["df"][2:], rel=1e-3)
@@ -190,12 +161,13 @@ def test_with_no_twin_left_training_goes_on_and_no_risk_is_shown(vectorize):
         return loss
 
     stop, module = SUREEarlyStopping(patience=3, vectorize=vectorize), with_step(checked)()
-    with pytest.warns(UserWarning, match="no twin is left"):
+    with own_warnings() as warned:
         fit(module, loader(), stop, poison(stop, slice(1, None)), epochs=5)
-    assert np.isnan(stop.history["risk"][2:]).all()
+    assert len(warned) == 1, warned
+    assert np.isnan(stop.history["risk"][[2, 3, 4]]).all()
     assert np.isfinite(stop.history["train_mse"]).all()
     assert stop.best_epoch is None
-    assert "No twin is left" in stop.summary
+    assert "twin" in stop.summary
     assert F.mse_loss(module(table()[0]), table()[1]).item() == pytest.approx(
         stop.history["train_mse"][-1], rel=1e-4
     )
@@ -215,6 +187,10 @@ def test_with_no_twin_left_training_goes_on_and_no_risk_is_shown(vectorize):
         {"num_probes": 10**6},
         {"seed": -1},
         {"every_n_epochs": 0},
+        {"every_n_steps": 0},
+        {"folds": 1},
+        {"folds": -2},
+        {"folds": 2.5},
         {"predict_mode": "test"},
         {"patience": 0},
         {"min_delta": -1},

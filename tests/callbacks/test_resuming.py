@@ -112,13 +112,13 @@ def test_checkpoints_that_cannot_be_continued():
     fit(Regressor(), batches()).save_checkpoint("plain.ckpt")
     fit(Regressor(), batches(), SUREMonitor()).save_checkpoint("twins.ckpt")
     future = torch.load("twins.ckpt")
-    future["callbacks"]["SUREMonitor"]["version"] = 2
+    future["callbacks"]["SUREMonitor"]["version"] = 3
     torch.save(future, "future.ckpt")
     for match, path, monitor, data in [
         ("twins were not saved", "plain.ckpt", SUREMonitor(), batches()),
         ("another num_probes and seed", "twins.ckpt", SUREMonitor(None, 2, 1), batches()),
         ("another training set", "twins.ckpt", SUREMonitor(), loader(X, Y + 1)),
-        ("has version 2", "future.ckpt", SUREMonitor(), batches()),
+        ("has version 3", "future.ckpt", SUREMonitor(), batches()),
     ]:
         with pytest.raises(UnsupportedSetupError, match=match):
             fit(Regressor(), data, monitor, epochs=4, ckpt_path=path)
@@ -208,7 +208,11 @@ def test_going_back_past_a_change_of_the_perturbation(vectorize):
     x, y = table(rows=100, columns=60, noise=3.0)
     module = Regressor(lambda: nn.Linear(60, 1, bias=False), lambda parameters: optim.SGD(parameters, lr=0.1))
     stop = SUREEarlyStopping(patience=100, min_delta=1e9, num_probes=32, noise_std=3.0, vectorize=vectorize)
-    lower = Hook(on_train_epoch_end=lambda trainer, module: setattr(stop._run.estimator, "step_scale", 0.1))
+    lower = Hook(
+        on_train_epoch_end=lambda trainer, module: setattr(
+            stop._fit.run.experiment.probes.risk, "step_scale", 0.1
+        )
+    )
     fit(module, loader(x, y, batch_size=100), stop, lower, epochs=4)
     fit(module, loader(x, y, batch_size=100), stop, epochs=1)
     assert_within_error(stop.history, np.trace(sgd_smoother(x, [np.arange(100)] * 2, 0.1)))

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, random_split
 
 from tests.cases import ACCELERATOR, Regressor, fit, loader, table, with_step
-from torchsure import SUREEarlyStopping, SUREMonitor, UnsupportedSetupError
+from tests.oracles import assert_same_curves
+from torchsure import SUREEarlyStopping, SUREMonitor
 
 
 class AutoEncoder(L.LightningModule):
@@ -34,12 +35,11 @@ class AutoEncoder(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=1e-2)
 
 
-def test_tutorial_autoencoder(vectorize):
+@pytest.mark.parametrize("target", [None, 0])
+def test_tutorial_autoencoder(target, vectorize):
     pictures = table(columns=16)[0].view(-1, 1, 4, 4)
     batches, module = loader(pictures, torch.arange(48)), AutoEncoder()
-    with pytest.raises(UnsupportedSetupError, match="name it with target="):
-        fit(module, batches, SUREEarlyStopping())
-    stop = SUREEarlyStopping(target=0, vectorize=vectorize)
+    stop = SUREEarlyStopping(target=target, vectorize=vectorize)
     fit(module, batches, stop, epochs=5)
     error = F.mse_loss(module.decoder(module.encoder(pictures.flatten(1))), pictures.flatten(1))
     assert stop.history.at(stop.best_epoch)["train_mse"] == pytest.approx(error.item(), rel=1e-4)
@@ -164,4 +164,4 @@ def test_inputs_scaled_in_the_step_give_the_df_of_inputs_scaled_in_the_data(vect
     in_step, in_data = (SUREMonitor(0.5, target=1, sample_id=2, vectorize=vectorize) for _ in range(2))
     fit(with_step(lambda self, x, y, _: F.mse_loss(self(x / 4), y))(), loader(4 * x, y, order), in_step)
     fit(Regressor(), loader(x, y, order), in_data)
-    assert in_step.history.table == pytest.approx(in_data.history.table, rel=1e-4)
+    assert_same_curves(in_step.history, in_data.history)

@@ -1,11 +1,9 @@
-"""Every form of batch and loader gives tr(S) of a linear model, worked out from the batches it met."""
+"""Every form of batch gives tr(S) of a linear model, worked out from the batches it met."""
 
-import random
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
@@ -14,49 +12,10 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
-from tests.cases import Regressor, assert_within_error, fit, loader, same_weights, table, trainer
+from tests.cases import Regressor, assert_within_error, fit, loader, table, trainer
+from tests.data.cases import LR, PROBES, Linear, X, Y, check
 from tests.oracles import assert_df_matches_refit, sgd_smoother
 from torchsure import SUREMonitor
-
-X, Y = table(rows=100, columns=60)
-LR = 0.15
-PROBES = 32
-
-
-class Linear(L.LightningModule):
-    """Notes which rows it trains on. ``unpack`` gives the inputs and targets of a batch."""
-
-    def __init__(self, unpack=lambda batch: batch[:2], outputs=1):
-        super().__init__()
-        self.unpack, self.outputs, self.met = unpack, outputs, []
-        self.layer = nn.Linear(60, outputs, bias=False)
-        nn.init.zeros_(self.layer.weight)
-
-    def forward(self, x):
-        return self.layer(x)
-
-    def training_step(self, batch):
-        x, y = self.unpack(batch)
-        return F.mse_loss(self(x), y.reshape(len(x), -1)) * self.outputs
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.met.append(torch.cdist(self.unpack(batch)[0].cpu(), X).argmin(dim=1).numpy())
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=LR)
-
-    @property
-    def leverages(self):
-        return np.diag(sgd_smoother(X, self.met, LR))
-
-
-def check(module, batches, vectorize, rows=range(100), options=None, **arguments):
-    monitor = SUREMonitor(num_probes=PROBES, vectorize=vectorize, **arguments)
-    fit(module, batches, monitor, **options or {})
-    assert_within_error(monitor.history, module.outputs * module.leverages[rows].sum())
-    assert len(monitor.leverages.values) == len(rows)
-    assert monitor.path == ("vectorized" if vectorize else "general"), monitor.path_reason
-    return monitor
 
 
 def formed(form, **options):
@@ -187,127 +146,6 @@ def test_equal_rows(vectorize):
     assert_within_error(monitor.history, np.trace(sgd_smoother(x, [np.arange(160)] * 5, LR)))
 
 
-class Stream(data.IterableDataset):
-    def __init__(self):
-        self.order, self.random = list(range(100)), random.Random(0)
-
-    def __iter__(self):
-        self.random.shuffle(self.order)
-        return ((X[row], Y[row]) for row in self.order)
-
-
-class OddRows(data.Sampler):
-    def __len__(self):
-        return 2
-
-    def __iter__(self):
-        return iter((2 * torch.randperm(50) + 1).view(2, 25).tolist())
-
-
-class PlainIterable:
-    def __iter__(self):
-        return ((X[rows], Y[rows]) for rows in torch.randperm(100).split(25))
-
-
-ROWS = data.TensorDataset(X, Y)
-
-
-def sampled(sampler):
-    return data.DataLoader(ROWS, 25, sampler=sampler)
-
-
-LOADERS = {
-    "drop_last": (lambda: loader(X, Y, batch_size=30, drop_last=True), range(100)),
-    "drop_last in order": (lambda: loader(X, Y, batch_size=30, drop_last=True, shuffle=False), range(90)),
-    "workers": (lambda: data.DataLoader(data.Subset(ROWS, range(100)), 25, True, num_workers=1), range(100)),
-    "persistent workers": (
-        lambda: loader(X, Y, batch_size=25, num_workers=1, persistent_workers=True),
-        range(100),
-    ),
-    "own generator": (
-        lambda: loader(X, Y, batch_size=25, generator=torch.Generator().manual_seed(3)),
-        range(100),
-    ),
-    "replacement": (lambda: sampled(data.RandomSampler(ROWS, replacement=True)), range(100)),
-    "weighted": (lambda: sampled(data.WeightedRandomSampler([1] * 75 + [0] * 25, 100)), range(75)),
-    "subset sampler": (lambda: sampled(data.SubsetRandomSampler(range(25, 100))), range(25, 100)),
-    "batch sampler": (lambda: data.DataLoader(ROWS, batch_sampler=OddRows()), range(1, 100, 2)),
-    "sampler of batches": (lambda: data.DataLoader(ROWS, None, sampler=OddRows()), range(1, 100, 2)),
-    "stream": (lambda: data.DataLoader(Stream(), 25), range(100)),
-    "plain iterable": (PlainIterable, range(100)),
-}
-
-
-@pytest.mark.parametrize("name", LOADERS)
-def test_loader(name, vectorize):
-    make, rows = LOADERS[name]
-    watched, alone = Linear(), Linear()
-    torch.manual_seed(0)
-    check(watched, make(), vectorize, rows)
-    torch.manual_seed(0)
-    fit(alone, make())
-    assert same_weights(watched, alone)
-
-
-@pytest.mark.parametrize(("shuffle", "rows"), [(True, range(100)), (False, range(75))])
-def test_limit_train_batches(shuffle, rows, vectorize):
-    batches = loader(X, Y, batch_size=25, shuffle=shuffle)
-    check(Linear(), batches, vectorize, rows, options={"limit_train_batches": 3})
-
-
-def test_one_unbatched_sample(vectorize):
-    monitor = SUREMonitor(num_probes=PROBES, vectorize=vectorize)
-    fit(Linear(), data.DataLoader([(X, Y.round())], batch_size=None), monitor, epochs=8)
-    assert_within_error(monitor.history, np.trace(sgd_smoother(X, [np.arange(100)] * 8, LR)))
-
-
-def test_data_module_with_transfer_hooks(vectorize):
-    class Data(L.LightningDataModule):
-        def train_dataloader(self):
-            return loader(X / 8, Y, batch_size=25)
-
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return 2 * batch[0], batch[1]
-
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return 4 * batch[0], batch[1] - 1
-
-    check(Linear(), Data(), vectorize)
-
-
-def test_too_large_to_hold_is_streamed(vectorize, monkeypatch):
-    held, streamed = (SUREMonitor(vectorize=vectorize) for _ in range(2))
-    fit(Regressor(), loader(collate_fn=lambda rows: data.default_collate(rows)), held)
-    monkeypatch.setattr("torchsure.data.census.MAX_CACHED_BYTES", 0)
-    fit(Regressor(), loader(collate_fn=lambda rows: data.default_collate(rows)), streamed)
-    assert streamed.history == held.history
-
-
-class Jittered(data.Dataset):
-    def __init__(self, identify):
-        self.generator, self.identify = np.random.default_rng(0), identify
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, row):
-        return (
-            X[row] + 0.01 * torch.tensor(self.generator.normal(size=60)).float(),
-            Y[row],
-            self.identify(row),
-        )
-
-
-@pytest.mark.parametrize("identify", [int, "file{}.png".format])
-def test_augmentation_with_a_sample_id(identify, vectorize):
-    watched, alone = Linear(), Linear()
-    torch.manual_seed(0)
-    check(watched, data.DataLoader(Jittered(identify), 25, True), vectorize, sample_id=2)
-    torch.manual_seed(0)
-    fit(alone, data.DataLoader(Jittered(identify), 25, True))
-    assert same_weights(watched, alone)
-
-
 def test_sequences_padded_by_batch(vectorize):
     class PerPosition(Linear):
         def training_step(self, batch):
@@ -392,7 +230,7 @@ def test_one_probes_standard_error_allows_for_equal_rows():
 
 
 def test_one_mask_entry_for_all_outputs_of_a_row():
-    observed, y = torch.arange(100) % 4 > 0, torch.stack([Y, Y.flip(0)], dim=1)
+    observed, y = torch.arange(100) % 4 > 0, torch.stack([Y, table(rows=100, seed=1)[1]], dim=1)
 
     class Masked(Linear):
         def training_step(self, batch):

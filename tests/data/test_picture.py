@@ -18,7 +18,7 @@ class Offset(L.LightningModule):
         self.shape, self.offset = shape, torch.nn.Parameter(torch.zeros(()))
 
     def forward(self, inputs):
-        return self.offset.expand(len(inputs), *self.shape)
+        return (self.offset + 0 * inputs.sum()).expand(len(inputs), *self.shape)
 
     def training_step(self, batch, batch_idx):
         return (self(batch[0]) - batch[1]).square().mean()

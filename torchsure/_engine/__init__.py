@@ -1,0 +1,1 @@
+"""Training twins in lockstep with a model, and reading them. Nothing here knows Lightning."""

@@ -1,1 +1,0 @@
-"""The Lightning callbacks, and what they show."""

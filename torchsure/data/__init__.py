@@ -1,1 +1,0 @@
-"""The training set as the twins need it: where the targets are, which row is which, and its probes."""

@@ -1,1 +1,0 @@
-"""Copies of the user's model that train beside it on perturbed targets."""
