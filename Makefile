@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints/newest.txt
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest lint libraries
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python examples/diabetes.py
@@ -21,4 +21,14 @@ lint: $(VENV)/installed
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -q -c $(CONSTRAINTS) -e ".[dev]"
+	touch $@
+
+# Outside CI. NAMES="chemprop darts" runs only those.
+libraries: .venv-libraries/installed
+	OMP_NUM_THREADS=1 .venv-libraries/bin/python -m benchmarks.libraries $(NAMES)
+
+.venv-libraries/installed: pyproject.toml constraints/newest.txt constraints/libraries.txt constraints/libraries-imports.txt
+	$(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/python -m pip install -q -c constraints/newest.txt -r constraints/libraries-imports.txt -e .
+	.venv-libraries/bin/python -m pip install -q --no-deps -r constraints/libraries.txt
 	touch $@

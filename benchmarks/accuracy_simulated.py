@@ -19,7 +19,7 @@ from benchmarks.folds import Copies
 from benchmarks.reporting import markdown, mean_and_error, verdict
 from benchmarks.tables import TableNetwork
 from benchmarks.tracking import track
-from torchsure.risk import default_num_probes
+from torchsure._estimators.risk import default_num_probes
 
 
 class Size(NamedTuple):

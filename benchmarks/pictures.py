@@ -1,6 +1,7 @@
 """Noisy pictures, and two networks that denoise one by being fitted to it and stopped early."""
 
 import math
+from typing import Any
 
 import lightning as L
 import numpy as np
@@ -14,15 +15,19 @@ TEXTURED = ("grass", "gravel")
 PICTURES = SMOOTH + TEXTURED
 
 
-def load_picture(name: str, size: int = 128) -> Tensor:
-    """The central square of a scikit-image picture, twice ``size`` wide if it fits, in grey from 0 to 1."""
-    picture = util.img_as_float(getattr(data, name)())
-    if picture.ndim == 3:
+def load_picture(name: str, size: int = 128, colour: bool = False) -> Tensor:
+    """The central square of a scikit-image picture, twice ``size`` wide if it fits, from 0 to 1.
+
+    It is (size, size) in grey and (3, size, size) in colour. The Shepp–Logan ``"phantom"`` is taken whole.
+    """
+    picture = data.shepp_logan_phantom() if name == "phantom" else util.img_as_float(getattr(data, name)())
+    if picture.ndim == 3 and not colour:
         picture = color.rgb2gray(picture)
-    side = min(2 * size, *picture.shape)
-    top, left = (np.array(picture.shape) - side) // 2
+    side = len(picture) if name == "phantom" else min(2 * size, *picture.shape[:2])
+    top, left = (np.array(picture.shape[:2]) - side) // 2
     square = picture[top : top + side, left : left + side]
-    return torch.tensor(transform.resize_local_mean(square, (size, size)), dtype=torch.float32)
+    square = transform.resize_local_mean(square, (size, size), channel_axis=-1 if colour else None)
+    return torch.tensor(np.moveaxis(square, -1, 0).copy() if colour else square, dtype=torch.float32)
 
 
 def add_noise(picture: Tensor, noise_std: float, seed: int) -> Tensor:
@@ -63,21 +68,34 @@ class ConvolutionalPrior(PictureNetwork):
 
     CODE_CHANNELS = 8
 
-    def __init__(self, width: int = 48, levels: int = 3, lr: float = 0.01) -> None:
+    def __init__(self, width: int = 48, levels: int = 3, lr: float = 0.01, channels: int = 1) -> None:
         super().__init__(lr)
         down = [_block(width if level else self.CODE_CHANNELS, width, stride=2) for level in range(levels)]
         up = [
             nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), _block(width, width))
             for _ in range(levels)
         ]
-        self.layers = nn.Sequential(*down, *up, nn.Conv2d(width, 1, 1), nn.Sigmoid())
+        self.layers = nn.Sequential(*down, *up, nn.Conv2d(width, channels, 1), nn.Sigmoid())
 
     def forward(self, code: Tensor) -> Tensor:
         return self.layers(code)
 
     def batch(self, picture: Tensor) -> tuple[Tensor, Tensor]:
-        code = torch.rand(1, self.CODE_CHANNELS, *picture.shape, generator=torch.Generator().manual_seed(0))
-        return 0.1 * code, picture[None, None]
+        shape = picture.shape[-2:]
+        code = torch.rand(1, self.CODE_CHANNELS, *shape, generator=torch.Generator().manual_seed(0))
+        return 0.1 * code, picture.reshape(1, -1, *shape)
+
+
+class InversePrior(ConvolutionalPrior):
+    """Returns a picture, and is trained on what ``operator`` measures of it."""
+
+    def __init__(self, operator: nn.Module, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.operator = operator
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        code, measurements = batch
+        return (self.operator(self(code)) - measurements).abs().square().mean()
 
 
 class CoordinateNetwork(PictureNetwork):
