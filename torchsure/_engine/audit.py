@@ -1,6 +1,7 @@
 """Checking that the control, an unperturbed twin, takes the model's own step."""
 
 import copy
+import math
 
 import torch
 from torch import Tensor
@@ -18,19 +19,19 @@ def tolerance(learner: Learner) -> float:
     return 1e-2 if learner.rounds_coarsely else 1e-4 if learner.ranks.device.type == "cpu" else 1e-3
 
 
-def flattened(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
 def distance(these: list[Tensor], those: list[Tensor]) -> tuple[float, float]:
     """The norm of the differences, and the norm of ``those``."""
     if not those:
         return 0.0, 0.0
     with torch.no_grad():
-        errors = torch.stack([torch.dist(a, b).float() for a, b in zip(these, those, strict=True)])
-        sizes = torch.stack([torch.linalg.vector_norm(b).float() for b in those])
-        error, size = torch.stack([errors.norm(), sizes.norm()]).tolist()
-    return error, size
+        # Many small tensors are quicker to measure as one. Large ones are not worth copying.
+        if len(those) > 1 and sum(map(Tensor.numel, those)) < 2**16:
+            these, those = (
+                [torch.cat([tensor.flatten() for tensor in tensors])] for tensors in (these, those)
+            )
+        norms = [*map(torch.dist, these, those), *map(torch.linalg.vector_norm, those)]
+        values = torch.stack(norms).tolist()
+    return math.hypot(*values[: len(those)]), math.hypot(*values[len(those) :])
 
 
 def agree(these: list[Tensor], those: list[Tensor], limit: float) -> bool:

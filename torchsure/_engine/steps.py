@@ -58,10 +58,12 @@ class Curriculum:
         steps = [step for step in steps if not hasattr(step, "tasks")]
         for step in steps:
             step.rows = self.census.layout.read(step.batch)
-        if len(steps) > 1 and self.census.source.data.can_merge:
-            _hash_together([step.rows for step in steps])
-        for step in steps:
-            step.tasks = self.tasks(step.rows)
+        batches = [step.rows for step in steps]
+        joined = _joined(batches) if len(steps) > 1 and self.census.source.data.can_merge else None
+        # A look-up has a fixed cost, and off the CPU waits for the device, so do one for all these batches.
+        tasks = map(self.tasks, batches) if joined is None else self.tasks(joined).split([*map(len, batches)])
+        for step, own in zip(steps, tasks, strict=True):
+            step.tasks = own
 
     def lesson(
         self, step: Step, lane: int
@@ -69,7 +71,7 @@ class Curriculum:
         """One lane's batch, its values for held tensors, and the context in which it computes its loss."""
         layout, tasks = self.census.layout, step.tasks
         batch, held = layout.with_targets(step.rows, tasks.targets[lane])
-        if tasks.held_out is None or tasks.scale is None or not self.holds_out(lane):
+        if tasks.held_out is None or not self.holds_out(lane):
             return batch, held, nullcontext()
         leaves = trees.flatten(batch) | layout.held
         return (
@@ -107,26 +109,20 @@ class Curriculum:
     def tasks(self, rows: Rows) -> Tasks:
         parts = [Tasks(rows.targets[None]), *(estimator.tasks(rows) for estimator in self.estimators)]
         targets, last = torch.cat([part.targets for part in parts]), parts[-1]
-        if last.held_out is None or last.scale is None:
+        if last.held_out is None:
             return Tasks(targets)
-        others = len(targets) - len(last.targets)
-        pad = torch.nn.functional.pad
-        return Tasks(
-            targets, pad(last.held_out, (0, 0, 0, 0, others, 0)), pad(last.scale, (others, 0), value=1.0)
-        )
+        others = last.held_out.new_zeros(len(targets) - len(last.targets), *targets.shape[1:])
+        return Tasks(targets, torch.cat([others, last.held_out]), last.cases)
 
 
-def _hash_together(batches: list[Rows]) -> None:
-    """Hashing has a fixed cost, and off the CPU waits for the device, so do it once for all these batches."""
+def _joined(batches: list[Rows]) -> Rows | None:
     layout = batches[0].layout
     columns = {path: [rows.leaves[path] for rows in batches] for path in batches[0].leaves}
-    alike = all(
-        type(c[0]) is Tensor and c[0].ndim and len({t.shape[1:] for t in c}) == 1 for c in columns.values()
-    )
-    if alike and not layout.identity.by_position:
-        joined = layout.read(
-            trees.rebuild(batches[0].batch, {path: torch.cat(c) for path, c in columns.items()})
-        )
-        start = 0
-        for rows in batches:
-            rows.keys = joined.keys[start : (start := start + len(rows))]
+    for column in columns.values():
+        if not all(
+            type(leaf) is Tensor and leaf.ndim and leaf.shape[1:] == column[0].shape[1:] for leaf in column
+        ):
+            return None
+    if layout.identity.by_position or layout.held:
+        return None
+    return layout.read(trees.rebuild(batches[0].batch, {path: torch.cat(c) for path, c in columns.items()}))

@@ -1,6 +1,7 @@
 """What an estimator is: it says what its twins train on, and turns their predictions into metrics."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,8 +19,25 @@ class Tasks:
 
     targets: Tensor
     held_out: Tensor | None = None
-    scale: Tensor | None = None
-    """For each twin, the factor by which the rows that it keeps make up for those held out."""
+    cases: Tensor | None = None
+    """With ``held_out``: which of the ``(rows, width)`` values belong to a case that some fold holds."""
+
+    @cached_property
+    def scale(self) -> Tensor:
+        """For each twin, the factor by which the rows that it keeps make up for those held out."""
+        assert self.held_out is not None
+        assert self.cases is not None
+        count = self.cases.sum()
+        return count.clamp(min=1) / (count - self.held_out.sum(dim=(1, 2))).clamp(min=1)
+
+    def split(self, sizes: list[int]) -> list["Tasks"]:
+        """Into batches of these numbers of rows."""
+        parts = [
+            tensor.split(sizes, dim=-2)
+            for tensor in (self.targets, self.held_out, self.cases)
+            if tensor is not None
+        ]
+        return [Tasks(*own) for own in zip(*parts, strict=True)]
 
 
 @dataclass

@@ -32,12 +32,10 @@ class Folds:
 
     def tasks(self, rows: Rows) -> Tasks:
         fold = self.fold.reshape(-1, self.cases.per_row)[self.census.roll.find(rows.keys)]
-        held = fold == np.arange(self.num_twins)[:, None, None]
-        cases = np.count_nonzero(fold >= 0)
-        scale = cases / np.maximum(cases - held.sum(axis=(1, 2)), 1)
-        targets = rows.targets.expand(self.num_twins, -1, -1)
-        mask = torch.from_numpy(held.repeat(targets.shape[2] // self.cases.per_row, axis=2))
-        return Tasks(targets, mask.to(targets.device), torch.from_numpy(scale).float().to(targets.device))
+        fold = fold.repeat(rows.targets.shape[1] // self.cases.per_row, axis=1)
+        held, cases = fold == np.arange(self.num_twins)[:, None, None], fold >= 0
+        masks = (torch.from_numpy(mask).to(rows.targets.device) for mask in (held, cases))
+        return Tasks(rows.targets.expand(self.num_twins, -1, -1), *masks)
 
     def new_tally(self) -> Tally:
         cases, outputs = len(self.fold), len(self.census.outputs.count)

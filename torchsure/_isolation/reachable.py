@@ -155,6 +155,10 @@ class Explorer:
                 self._enter(self._known.get(hash(key)) or places.Variables(holder, [name]), "", depth)
 
 
+def may_hold_state(value: Any) -> bool:
+    return type(value) not in _PLAIN and not (isinstance(value, Tensor) and value.grad_fn is not None)
+
+
 def identity(place: Place) -> int:
     """What an ``Explorer`` knows this place by."""
     return hash((id(place.holder), *place.names)) if isinstance(place, places.Variables) else id(place.holder)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
-from operator import is_
+from itertools import chain, compress
+from operator import is_not
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchsure._isolation.places import MISSING, HeldTensor, Log, Namespace, Place
-from torchsure._isolation.reachable import Explorer, identity
+from torchsure._isolation.reachable import Explorer, identity, may_hold_state
 
 Snapshot = dict[Place, Any]
 """What each place held at one moment."""
@@ -47,23 +47,39 @@ class PythonState:
     def capture(self) -> Snapshot:
         """The state now. If nothing has changed, it is the very object that the last call returned."""
         values = list(chain.from_iterable(map(dict.values, self._dicts)))
-        same = len(values) == len(self._values) and all(map(is_, values, self._values))
-        suspects = self._others if same else self._latest.items()
+        suspects = self._others
+        if len(values) != len(self._values):
+            suspects = list(self._latest.items())
+        elif any(map(is_not, values, self._values)):
+            owners = set(compress(self._owners, map(is_not, values, self._values)))
+            suspects = suspects + [(place, self._latest[place]) for place in owners]
         changed = {place: place.read() for place, contents in suspects if not place.holds(contents)}
         if not changed:
             return self._latest
-        explorer = self._explorer()
+        found = self._explore_new_members(changed)
+        self._growth += len(found) + sum(not isinstance(place, Namespace | HeldTensor) for place in changed)
+        if self._growth > _MAX_GROWTH:
+            return self.explore()
+        if found or len(values) != len(self._values):
+            return self._remember(self._latest | changed | found)
+        self._values, self._latest = values, self._latest | changed
+        self._others = [(place, self._latest[place]) for place, _ in self._others]
+        return self._latest
+
+    def _explore_new_members(self, changed: Snapshot) -> Snapshot:
+        new = {}
         for place, contents in changed.items():
             before = {id(member) for _, member in place.members(self._latest[place])}
             for key, member in place.members(contents):
-                if id(member) not in before:
-                    explorer.explore(member, f"{self.names[place]}.{key}".lstrip("."), depth=1)
-            self._growth += not isinstance(place, Namespace | HeldTensor)
-        self._growth += len(explorer.found)
-        if self._growth > _MAX_GROWTH:
-            return self.explore()
+                if id(member) not in before and may_hold_state(member):
+                    new[f"{self.names[place]}.{key}".lstrip("."), id(member)] = member
+        if not new:
+            return {}
+        explorer = self._explorer()
+        for (name, _), member in new.items():
+            explorer.explore(member, name, depth=1)
         self.names = explorer.names | self.names
-        return self._remember(self._latest | changed | explorer.found)
+        return explorer.found
 
     @contextmanager
     def thoroughly(self, copying: bool = False) -> Iterator[None]:
@@ -101,6 +117,7 @@ class PythonState:
         # Most places are plain dicts, which are compared all at once.
         self._dicts = [place.holder for place in snapshot if type(place) is Namespace]
         self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+        self._owners = [place for place in snapshot if type(place) is Namespace for _ in place.holder]
         self._others = [item for item in snapshot.items() if type(item[0]) is not Namespace]
         self._latest = snapshot
         return snapshot

@@ -1,12 +1,15 @@
 """One optimiser for all lanes' stacked weights. It must be of a kind that updates each weight by itself."""
 
 import inspect
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchsure._engine.stacked.tape import Recorder, Tape
 from torchsure._engine.twins import Twins
+from torchsure._step.calls import tensors_in
 
 COUNTERS = ("step", "mu_product", "eta", "mu")
 """Optimiser state that is the same in every lane."""
@@ -24,6 +27,7 @@ _ELEMENTWISE = (
     "RMSprop",
     "Rprop",
 )
+_STEADY_STEPS = 8  # with the same settings, before a recording of the update is likely to pay
 _FUSED = (torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -60,18 +64,37 @@ class StackedOptimizer:
                     else torch.stack([state.get(key, value) for state in states]).contiguous()
                 )
         self._settings: list[dict[str, Any]] = []
+        self._steady = 0
+        self._recordings: list[tuple[list[Tensor], Tape]] = []
         self._shared: list[int] = []
 
     def step(self, gradients: dict[str, Tensor], settings: list[dict[str, Any]]) -> None:
+        self._steady += 1
         if settings != self._settings:
-            self._settings = settings
+            self._settings, self._steady, self._recordings = settings, 0, []
             for group, values in zip(self._optimizer.param_groups, settings, strict=True):
                 group.update(values, **({"fused": True, "foreach": False} if self._fused else {}))
-        for name, gradient in gradients.items():
-            self._twins.tensors[name].grad = gradient
-        self._optimizer.step()
-        for name in gradients:
-            self._twins.tensors[name].grad = None
+        tensors = list(gradients.values())
+        for inputs, tape in self._recordings:
+            if len(inputs) == len(tensors) and all(map(is_, inputs, tensors)):
+                tape.run()
+                return
+        stacks = [self._twins.tensors[name] for name in gradients]
+        for stack, gradient in zip(stacks, tensors, strict=True):
+            stack.grad = gradient
+        # A fused update is two operations, and the Python around them takes as long again. A first update also
+        # makes the state, and so must not be repeated.
+        states = [self._optimizer.state.get(stack) for stack in stacks]
+        if self._fused and self._steady >= _STEADY_STEPS and len(self._recordings) < 2 and all(states):
+            with Recorder() as recorder:
+                self._optimizer.step()
+            self._recordings.append(
+                (tensors, Tape(recorder.operations, [], tensors_in(stacks, states, tensors)))
+            )
+        else:
+            self._optimizer.step()
+        for stack in stacks:
+            stack.grad = None
 
     def share_state(self) -> None:
         """Let each lane see its part of the stacked state, which is only ever updated in place."""

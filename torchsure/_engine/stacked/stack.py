@@ -36,6 +36,8 @@ class NotTheSameStep(Exception):
 class _Program:
     tape: Tape
     inputs: list[Tensor]
+    controls: list[Tensor]
+    """The first lane of each gradient."""
 
 
 class Stack:
@@ -75,7 +77,7 @@ class Stack:
         buffers = [twins.tensors[name] for name in self._buffers]
         saved = [buffer.clone() for buffer in buffers]
         for limit in (self._tolerance, _MAX_ROUNDING):
-            gradients, error = self._attempt(step, saved, model_after)
+            gradients, controls, error = self._attempt(step, saved, model_after)
             if error <= limit:
                 break
             # A tape freezes Python's choices, such as a loss weight that depends on the epoch.
@@ -88,7 +90,7 @@ class Stack:
             return
         before = {name: tensor.clone() for name, tensor in twins.of_lane(0).items()} if step.audited else {}
         # With the model's own gradient, the control's update must be the model's to the last digits.
-        torch._foreach_copy_([gradient[0] for gradient in gradients.values()], list(step.gradients.values()))
+        torch._foreach_copy_(controls, list(step.gradients.values()))
         self.optimizer.step(gradients, step.settings)
         self._accumulated = {}
         if step.audited:
@@ -96,12 +98,13 @@ class Stack:
 
     def _attempt(
         self, step: Step, saved: list[Tensor], model_after: dict[str, Tensor] | None
-    ) -> tuple[dict[str, Tensor], float]:
-        """The stacked gradients, and how far their first lanes are from the model's."""
+    ) -> tuple[dict[str, Tensor], list[Tensor], float]:
+        """The stacked gradients, their first lanes, and how far those are from the model's."""
         twins, real, ranks = self._twins, step.gradients, self._learner.ranks
         self._cause = "stacked, the step gives another gradient, as with other dropout masks or Python state"
         try:
-            gradients = dict(zip(real, self._run(step, saved), strict=True))
+            program = self._run(step, saved)
+            gradients, controls = dict(zip(real, program.tape.outputs, strict=True)), program.controls
             if model_after is not None and self._buffers and not ranks.rank:
                 own, model = (
                     [tensors[n] for n in self._buffers] for tensors in (twins.of_lane(0), model_after)
@@ -112,6 +115,7 @@ class Stack:
             self._cause = f"the step cannot be vectorised: {textwrap.shorten(str(error), 160)}"
             # NaN tells the other ranks too, through the average that they are waiting for.
             gradients = {name: torch.full_like(twins.tensors[name], math.nan) for name in real}
+            controls = []
         if self._accumulated:
             gradients = {
                 name: gradient + self._accumulated.get(name, 0) for name, gradient in gradients.items()
@@ -119,14 +123,12 @@ class Stack:
         if step.optimizes:
             ranks.average_(list(gradients.values()))
             gradients = self._clipped(gradients)
-        own_gradient = torch.cat(
-            [gradient.flatten(1)[0] if gradient.ndim > 1 else gradient[:1] for gradient in gradients.values()]
-        )
-        real_gradient = audit.flattened(list(real.values()))
-        difference, size = torch.dist(own_gradient, real_gradient).item(), real_gradient.norm().item()
+        if not controls or self._accumulated or self._learner.clipping is not None:
+            controls = [gradient[0] for gradient in gradients.values()]
+        difference, size = audit.distance(controls, list(real.values()))
         # Near a minimum the gradient is what is left after large terms cancel, and so is mostly rounding.
         self._largest_gradient = max(self._largest_gradient, size)
-        return gradients, difference / max(size, self._largest_gradient / 100, 1e-30)
+        return gradients, controls, difference / max(size, self._largest_gradient / 100, 1e-30)
 
     def _clipped(self, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
         """Each lane's by itself."""
@@ -140,7 +142,7 @@ class Stack:
         factor = (clipping.limit / (norms + 1e-6)).clamp(max=1)
         return {name: g * factor.view(-1, *[1] * (g.ndim - 1)) for name, g in gradients.items()}
 
-    def _run(self, step: Step, saved: list[Tensor]) -> list[Tensor]:
+    def _run(self, step: Step, saved: list[Tensor]) -> _Program:
         rows, tasks = step.rows, step.tasks
         layout = rows.layout
         per_lane: dict[str, Any] = {"targets": layout.target_leaves(rows.leaves, tasks.targets)}
@@ -155,8 +157,7 @@ class Stack:
             self._programs[key] = self._record(step, *map_tensors((shared, per_lane), torch.clone))
             self._restore_buffers(saved)
         program = self._programs[key]
-        for own, tensor in zip(program.inputs, inputs, strict=True):
-            own.copy_(tensor)
+        torch._foreach_copy_(program.inputs, inputs)
         present = TorchState(self._twins.device) if program.tape.is_random else None
         try:
             if present is not None:
@@ -165,7 +166,7 @@ class Stack:
         finally:
             if present is not None:
                 present.restore_torch()
-        return program.tape.outputs
+        return program
 
     def _record(self, step: Step, shared: Leaves, per_lane: dict[str, Any]) -> _Program:
         twins, learner = self._twins, self._learner
@@ -203,12 +204,13 @@ class Stack:
                 gradients = torch.autograd.grad(
                     losses.reshape(seed.shape), trained, seed, materialize_grads=True
                 )
-                outputs = [gradient.contiguous() for gradient in gradients]
+                outputs = [recorder.contiguous(gradient) for gradient in gradients]
             if step.random.others_have_moved():
                 raise NotTheSameStep("it draws from Python's or NumPy's random stream")
         inputs = tensors_in(shared, per_lane)
         state = [*inputs, *(twins.tensors[name] for name in self._buffers)]
-        return _Program(Tape(recorder.operations, outputs, state), inputs)
+        tape = Tape(recorder.operations, outputs, state)
+        return _Program(tape, inputs, [output[0] for output in tape.outputs])
 
     def _restore_buffers(self, saved: list[Tensor]) -> None:
         for name, value in zip(self._buffers, saved, strict=True):

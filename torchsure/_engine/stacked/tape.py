@@ -52,11 +52,31 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _aten.lift_fresh.default:
             func = _aten.clone.default  # a literal that the step may go on to change in place
+        elif func is _aten.mul.Scalar and args[1] == 1:
+            func, args = _aten.alias.default, args[:1]  # vmap scales every bias by one
+        elif func is _aten.relu.default and args[0].is_floating_point():
+            func, args = (
+                _aten.clamp_min.default,
+                (args[0], 0),
+            )  # which, unlike relu, truly writes into ``out``
         result = func(*args, **(kwargs or {}))
         if not func.is_view and torch.Tag.inplace_view not in func.tags and func.namespace != "profiler":
             options = {name: _pinned(value) for name, value in (kwargs or {}).items()}
             self.operations.append(Operation(func, _pinned(args), options, _pinned(result)))
         return result
+
+    def contiguous(self, gradient: Tensor) -> Tensor:
+        """A linear layer's gradient comes as (AB)ᵀ. Making BᵀAᵀ in its place costs less than copying it."""
+        made = next(
+            (op for op in reversed(self.operations) if _memory(gradient) & (op.creates | op.changes)), None
+        )
+        # MKL is slow at products with few columns.
+        is_wide = gradient.ndim == 3 and gradient.shape[-1] >= 32 and not gradient.is_contiguous()
+        if is_wide and made and made.function is _aten.bmm.default and made.result.shape == gradient.mT.shape:
+            later = self.operations[self.operations.index(made) :]
+            if gradient.mT.is_contiguous() and not any(op.changes & made.reads for op in later):
+                return torch.bmm(made.args[1].mT, made.args[0].mT)
+        return gradient.contiguous()
 
 
 class Tape:
