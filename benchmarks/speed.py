@@ -15,11 +15,10 @@ import warnings
 
 import lightning as L
 import torch
-from tqdm import tqdm
 
 from benchmarks import speed_alternatives, speed_memory
 from benchmarks.speed_cases import TARGETS, UNTUNED, Case
-from torchsure import SUREMonitor
+from torchsure import SUREMonitor, SURETracker
 
 BARE = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
@@ -58,23 +57,52 @@ class Timer:
         return self.fit(*case.build(), epochs=case.epochs, callbacks=callbacks, bare=case.bare, **options)
 
 
-def paired(timer: Timer, cases: dict[str, Case], repeats: int, **options) -> None:
-    lines = []
-    for name, case in tqdm(cases.items(), leave=False):
-        plain, ratios = [], []
+def plain_loop(case: Case, tracked: bool) -> float:
+    """Seconds for the same epochs with no Lightning, with or without ``SURETracker``."""
+    torch.manual_seed(0)
+    module, loader, *_ = case.build()
+    optimizer, start = module.configure_optimizers(), time.perf_counter()
+
+    def loss_fn(model, batch):
+        return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    sure = SURETracker(module, optimizer, loader, loss_fn, verbose=False, **case.monitor) if tracked else None
+    for _ in range(case.epochs):
+        for batch in loader:
+            if sure is None:
+                optimizer.zero_grad()
+                loss_fn(module, batch).backward()
+                optimizer.step()
+            else:
+                sure.step(batch)
+        if sure is not None:
+            sure.end_epoch()
+    return time.perf_counter() - start
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
+def paired(timer: Timer, cases: dict[str, Case], repeats: int, in_loop: bool = False, **options) -> None:
+    columns = ["Work", "Probes, folds", "Epochs", "Path", "Plain fit", "Callback over plain"]
+    columns += ["Target", "Plain loop", "`SURETracker` over that"] if in_loop else []
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
+    for name, case in cases.items():
+        plain, ratios, loops, loop_ratios = [], [], [], []
         for _ in range(repeats):
             monitor = SUREMonitor(verbose=False, **case.monitor)
             plain.append(timer.case(case, **options))
             ratios.append(timer.case(case, monitor, **options) / plain[-1])
-        probes = monitor.state_dict()["tree"]["run"]["identity"]["num_probes"]
-        lines.append(
-            f"| {name} | {probes} | {case.epochs} | {monitor.path} | {statistics.median(plain):.1f} s | "
-            f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f}) | {case.target or ''} |"
-        )
-    print(
-        "| Work | Probes | Epochs | Path | Plain fit | Monitored over plain | Target |\n" + "|---" * 7 + "|"
-    )
-    print(*lines, sep="\n", end="\n\n", flush=True)
+            if in_loop:
+                loops.append(plain_loop(case, tracked=False))
+                loop_ratios.append(plain_loop(case, tracked=True) / loops[-1])
+        twins = monitor.state_dict()["run"]["identity"]
+        cells = [name, f"{twins['num_probes']}, {twins['folds']}", case.epochs, monitor.path]
+        cells += [f"{statistics.median(plain):.1f} s", spread(ratios)]
+        cells += [case.target, f"{statistics.median(loops):.1f} s", spread(loop_ratios)] if in_loop else []
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print()
 
 
 def main() -> None:
@@ -101,7 +129,7 @@ def main() -> None:
     for case in TARGETS.values():  # imports and kernel choices would fall on whichever fit came first
         timer.case(dataclasses.replace(case, epochs=1), SUREMonitor(verbose=False, **case.monitor))
     if "targets" in arguments.parts:
-        paired(timer, sized(TARGETS), repeats)
+        paired(timer, sized(TARGETS), repeats, in_loop=True)
     if "untuned" in arguments.parts:
         paired(timer, sized(UNTUNED), repeats)
     if "ddp" in arguments.parts:

@@ -65,7 +65,7 @@ def choosing_a_model(timer, quick: bool) -> None:
         "5-fold and a refit under Lightning",
         "5-fold under `vmap` and a refit, no Lightning",
     )
-    _print_table("From data to the chosen model, all tables", names, seconds)
+    _print_table("From data to the chosen model and its error, all tables", names, seconds)
 
 
 def df_curve(timer, case) -> None:

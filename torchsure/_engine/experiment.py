@@ -118,9 +118,8 @@ class Experiment:
         self._trail.last = provenance.sample([self.twins.tensors[name][0] for name in self._names])
         if broken[0]:
             return Reading()
-        lockstep.retire(
-            {int(number): "went to NaN" for number in np.flatnonzero(broken) if lanes[number].alive}
-        )
+        failures = {int(number): "went to NaN" for number in np.flatnonzero(broken) if lanes[number].alive}
+        self.curriculum.retire(lanes, failures, moment.epoch)
         reading, objective = Reading(), self.survey.predictor.objective
         for estimator, tally in zip(self.curriculum.estimators, tallies, strict=True):
             own = estimator.read(

@@ -1,6 +1,5 @@
 """The general path: each twin in turn takes the step that the model took, through the user's own code."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -12,10 +11,11 @@ from torchsure.errors import UnsupportedSetupError
 
 
 class InTurn:
-    def __init__(
-        self, twins: Twins, curriculum: Curriculum, retire: Callable[[dict[int, str]], None]
-    ) -> None:
-        self._twins, self._curriculum, self._retire = twins, curriculum, retire
+    def __init__(self, twins: Twins, curriculum: Curriculum, fuses: bool) -> None:
+        """``fuses`` lets twins use Adam's fused form, which differs from the model's only by rounding."""
+        self._twins, self._curriculum = twins, curriculum
+        dense = all(stack.is_contiguous() and not stack.is_complex() for stack in twins.tensors.values())
+        self._fuses = fuses and dense and twins.device.type == "cpu" and twins.learner.obstacle() is None
         self._has_stepped = False
 
     def take(self, step: Step) -> None:
@@ -37,7 +37,7 @@ class InTurn:
                         ) from error
                     failures[number] = f"raised {error!r}"
         self._has_stepped = True
-        self._retire(failures)
+        self._curriculum.retire(twins.lanes, failures, step.moment.epoch)
         gradients = twins.lanes[0].gradients
         twins.lanes[0] = Lane([{} for _ in twins.learner.optimizers], output=step.output)
         if step.audited:
@@ -48,6 +48,10 @@ class InTurn:
         batch, held, around_loss = self._curriculum.lesson(step, number)
         twins.enter(twins.lanes[number], twins.of_lane(number), step.moment, step.state, held)
         step.random.restore()
+        optimizer = twins.learner.optimizers[0]
+        fuses = self._fuses and number and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        for group in optimizer.param_groups if fuses else ():
+            group.update(fused=True, foreach=False)
         # A compiled step would hide from a fold twin where its targets meet the network.
         with (
             torch.compiler.set_stance("force_eager") if self._curriculum.holds_out(number) else nullcontext()

@@ -1,6 +1,5 @@
 """Taking each of the model's steps with every twin, by whichever path applies."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,11 @@ from torch import Tensor
 from torchsure._data import trees
 from torchsure._engine import audit
 from torchsure._engine.averaging import Averages
+from torchsure._engine.backlog import Backlog
 from torchsure._engine.following import Follower
 from torchsure._engine.in_turn import InTurn
 from torchsure._engine.learner import Moment
+from torchsure._engine.planning import is_costly
 from torchsure._engine.stacked import optimizer as stacked_optimizer
 from torchsure._engine.stacked.stack import NotTheSameStep, Stack
 from torchsure._engine.steps import Curriculum, Step
@@ -21,11 +22,7 @@ from torchsure._engine.twins import Twins
 from torchsure._engine.weights import OptimizerWatch
 from torchsure._isolation.randomness import RandomState
 from torchsure._isolation.signals import signals_deferred
-from torchsure._isolation.state import differences
-
-_RESULTS = {"probes": "df", "folds": "the error on new rows"}
-_MAX_WAITING_STEPS = 32
-_MAX_WAITING_BYTES = 2**22
+from torchsure._isolation.state import Changes, differences
 
 
 class Lockstep:
@@ -49,12 +46,12 @@ class Lockstep:
         self.latest_with_loss: Moment | None = None
         self.audited_up_to = 0
         """The number of optimiser steps that a passed check covers."""
-        self._in_turn = InTurn(self.twins, curriculum, self.retire)
+        self._in_turn = InTurn(self.twins, curriculum, fuses=is_costly(survey))
         self._stack: Stack | None = None
         self._optimizers = OptimizerWatch(self._learner)
-        self._waiting: list[Step] = []
-        self._after_waiting: dict[str, Tensor] = {}
-        self._next_audit = self._may_wait = 0
+        self._backlog = Backlog(self.twins)
+        self._next_audit = 0
+        self._module_has_changed = True
         self._exposed = self._disturbed = False
 
     @property
@@ -68,7 +65,7 @@ class Lockstep:
     def take_missed_step(self, moment: Moment, batch: Any, random: RandomState, optimizes: bool) -> None:
         """The model has taken this step before there were any twins."""
         self.latest = Step(moment, batch, random, self.twins.state.capture(), optimizes=optimizes)
-        self._waiting.append(self.latest)
+        self._backlog.add(self.latest, is_disturbed=False)
         self.catch_up()
 
     def begin_step(self, moment: Moment, batch: Any, may_be_last: bool) -> None:
@@ -87,7 +84,8 @@ class Lockstep:
         if self._stack is not None and (cause := stacked_optimizer.obstacle(self._learner.optimizers[0])):
             self.catch_up()
             self._leave_stack(cause)
-        if self._optimizers.plan_has_changed() or starts_epoch:
+        if self._optimizers.plan_has_changed() or (starts_epoch and self._module_has_changed):
+            self._module_has_changed = False
             audited |= self._regrouped(follower.survey_weights, force=self._optimizers.note_plan())
         follower.last_seen = twins.state.capture()
         step = Step(
@@ -104,7 +102,7 @@ class Lockstep:
         if self._stack is None and self.is_stacked and moment.starts_accumulation:
             twins.lanes[0] = audit.model_as_lane(twins)
             self._stack = Stack(twins, self._curriculum)
-            self._may_wait = self._steps_that_may_wait(step)
+            self._backlog.allow_waiting(step)
         elif self._stack is None and step.audited:
             twins.lanes[0] = audit.model_as_lane(twins)
         self.current = step
@@ -112,8 +110,11 @@ class Lockstep:
     def end_step(self, output: Any, optimizes: bool) -> None:
         """Step the twins, now that the model's own step is there to check against."""
         step, twins, follower = self.current, self.twins, self.follower
-        if step is None:
-            self._take_up_model()
+        if step is None:  # the twins took this step before the model had finished it, for a checkpoint
+            twins.set_control(twins.model_tensors())
+            self._backlog.note_model()
+            self._optimizers.note_state()
+            follower.changes()
             return
         after = twins.state.capture()
         if step.audited:
@@ -130,13 +131,12 @@ class Lockstep:
         done = step.moment.global_step
         if step.audited and optimizes:
             self._next_audit = done + min(max(3 * done, 1), audit.MAX_AUDIT_GAP)
-        if self._may_wait:
-            self._keep_for_later(step, model)
-        self._waiting.append(step)
+        self._module_has_changed |= bool(step.assigned)
+        self._backlog.add(step, self._disturbed)
         self.latest, self.current = step, None
         if output is not None and (not isinstance(output, dict) or output):
             self.latest_with_loss = step.moment
-        if step.audited or step.moment.accumulate > 1 or len(self._waiting) > self._may_wait:
+        if step.audited or step.moment.accumulate > 1 or self._backlog.is_full:
             self.catch_up()
         if average := self._survey.output_average:
             average.adopt_once_there(twins)
@@ -163,12 +163,13 @@ class Lockstep:
         """
         follower = self.follower
         counts = self.averages.updates_since_asked()
-        if self._waiting:
-            self._waiting[-1].averaged += counts
+        if waiting := self._backlog.steps:
+            waiting[-1].averaged += counts
         else:
             self.averages.update(counts)
         changes = follower.changes()
-        reference = self._after_waiting if self._waiting else self.twins.of_lane(0)
+        self._module_has_changed |= bool(changes)
+        reference = self._backlog.model_after if waiting else self.twins.of_lane(0)
         replays = follower.hooks_move_weights and bool(follower.pending)
         needed = replays or follower.may_matter(changes) or bool(follower.moved(reference))
         if needed or completely:
@@ -191,52 +192,20 @@ class Lockstep:
 
     def catch_up(self) -> None:
         """Take the steps that wait."""
-        if not self._waiting:
+        if not self._backlog.steps:
             return
-        twins = self.twins
         with signals_deferred():
-            steps, self._waiting = self._waiting, []
-            model = self._after_waiting if self._may_wait else twins.model_tensors()
+            steps, model = self._backlog.take_all(), self._backlog.model_after
             self._learner.ranks.all_or_none(lambda: self._curriculum.assign(steps))
             for step in steps:
                 self._take(step, model if step is steps[-1] else None)
                 self.averages.update(step.averaged)
-            with torch.no_grad():
-                torch._foreach_copy_(list(twins.of_lane(0).values()), [model[name] for name in twins.tensors])
-
-    @torch.no_grad()
-    def _take_up_model(self) -> None:
-        """The twins took the model's step before it had finished, for the sake of a checkpoint."""
-        model = self.twins.model_tensors()
-        for tensors in (self.twins.of_lane(0), self._after_waiting):
-            for name, tensor in tensors.items():
-                tensor.copy_(model[name])
-        self._optimizers.note_state()
-        self.follower.changes()
+            self.twins.set_control(model)
 
     def share_state(self) -> None:
         """Make sure that each lane's optimiser state can be seen."""
         if self._stack is not None:
             self._stack.optimizer.share_state()
-
-    def retire(self, causes: dict[int, str]) -> None:
-        """Drop the twins of these lanes, with one warning."""
-        lanes, outcomes = self.twins.lanes, []
-        for number in causes:
-            lanes[number].alive = False
-        for name, own in self._curriculum.lanes.items():
-            if any(own.start <= number < own.stop for number in causes):
-                left, result = sum(lane.alive for lane in lanes[own]), _RESULTS[name]
-                outcomes.append(
-                    f"{result} now rests on the other {left}" if left else f"no twin is left for {result}"
-                )
-        if causes:
-            who = "a twin" if len(causes) == 1 else f"{len(causes)} twins"
-            warnings.warn(
-                f"torchsure: {who} {next(iter(causes.values()))} in epoch {self.latest.moment.epoch if self.latest else 0}; "
-                f"{', and '.join(outcomes)}. If training is close to unstable, lower the learning rate or clip the gradients.",
-                stacklevel=1,
-            )
 
     def _take(self, step: Step, model_after: dict[str, Tensor] | None) -> None:
         if self._stack is not None:
@@ -247,17 +216,13 @@ class Lockstep:
             except NotTheSameStep as cause:
                 self._leave_stack(str(cause))
                 # Only the latest step can still be compared with the model.
-                step.audited = (
-                    step is self.latest and self.current is None and not self._after_waiting_differs()
-                )
+                is_latest = step is self.latest and self.current is None
+                step.audited = is_latest and not self.follower.moved(self._backlog.model_after)
                 self._next_audit = 0
         if self._stack is None:
             self._in_turn.take(step)
         if step.audited or self._stack is not None:
             self.audited_up_to = step.moment.global_step + step.optimizes
-
-    def _after_waiting_differs(self) -> bool:
-        return bool(self._after_waiting) and bool(self.follower.moved(self._after_waiting))
 
     def _regrouped(self, change: Callable[[], Any], force: bool = False) -> bool:
         """Run something that may give the twins more tensors of their own, and rebuild the stack if it did."""
@@ -277,32 +242,11 @@ class Lockstep:
     def _unstack(self) -> None:
         if self._stack is not None:
             self._stack.release()
-            self._stack, self._may_wait = None, 0
-
-    def _steps_that_may_wait(self, step: Step) -> int:
-        """Small stacked steps run faster in a row, with their code still in the processor's caches."""
-        held = [
-            *self.twins.model_tensors().values(),
-            *filter(torch.is_tensor, trees.flatten(step.batch).values()),
-        ]
-        count = min(_MAX_WAITING_STEPS, _MAX_WAITING_BYTES // sum(t.numel() * t.element_size() for t in held))
-        count = 0 if self._learner.ranks.size > 1 else count
-        self._after_waiting = (
-            {name: tensor.clone() for name, tensor in self.twins.of_lane(0).items()} if count else {}
-        )
-        return count
-
-    @torch.no_grad()
-    def _keep_for_later(self, step: Step, model: dict[str, Tensor]) -> None:
-        torch._foreach_copy_(list(self._after_waiting.values()), list(model.values()))
-        if self._disturbed:  # whatever runs next may zero the gradients in place
-            step.gradients = {name: gradient.clone() for name, gradient in step.gradients.items()}
+            self._stack = None
+            self._backlog.allow_waiting(None)
 
 
-def _holds_tensors(assigned: Any) -> bool:
-    return any(
-        isinstance(v, torch.nn.Module)
-        or (isinstance(v, Tensor) and v.numel() > 1)
-        or (key[1] is None and isinstance(key[0].holder, Tensor))
-        for key, v in assigned.items()
-    )
+def _holds_tensors(assigned: Changes) -> bool:
+    """Whether these are more than the numbers and names that twins may as well take from the model."""
+    values = (place.holder if key is None else value for (place, key), value in assigned.items())
+    return any(isinstance(v, torch.nn.Module) or (isinstance(v, Tensor) and v.numel() > 1) for v in values)

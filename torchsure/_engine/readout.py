@@ -32,10 +32,12 @@ class Readout:
         )
         self._reader = StackedReader(self._twins) if fits else None
         self._targets_seen: list[Tensor] = []
+        self._channels_last: bool | None = None
 
     def forget(self, tapes_too: bool) -> None:
         """The step has been traced again."""
         self._targets_seen = []
+        self._channels_last = None if tapes_too else self._channels_last
         if self._reader is not None and tapes_too:
             self._reader.forget()
 
@@ -80,6 +82,8 @@ class Readout:
             return np.zeros((len(lanes), chunk.alignment.num_outputs))
         targets = self._curriculum.tasks(chunk.rows).targets if survey.sees_targets else None
         control = self._in_turn(0, chunk, tensors, targets, moment, is_first) if is_first else None
+        if control is not None and self._channels_last is None:
+            self._try_channels_last(control, lambda: self._in_turn(0, chunk, tensors, targets, moment))
         if is_stacked and (stacked := self._stacked(chunk, targets, moment, control)) is not None:
             outputs = to_numpy(stacked)
         else:
@@ -104,7 +108,7 @@ class Readout:
     ) -> Tensor:
         rows, trials, predictor = chunk.rows, self._survey.trials, self._survey.predictor
         batch, held = rows.layout.with_targets(rows, None if targets is None else targets[lane])
-        self._twins.try_out(lane, moment, tensors, held)
+        self._twins.try_out(lane, moment, tensors, held, bool(self._channels_last))
         if checks or predictor.draws:
             trials.random.restore()
         outputs, compared = self._predict(rows)(batch)
@@ -118,6 +122,17 @@ class Readout:
                 raise StepChanged
             self._targets_seen = compared
         return outputs
+
+    def _try_channels_last(self, control: Tensor, predict: Callable[[], Tensor]) -> None:
+        """On a CPU, convolutions predict a third faster in that layout. It can break a ``view``, or change a mask."""
+        is_plain_cpu = self._twins.device.type == "cpu" and not self._survey.predictor.draws
+        self._channels_last = is_plain_cpu and any(stack.ndim == 5 for stack in self._twins.tensors.values())
+        try:
+            self._channels_last = self._channels_last and audit.agree(
+                [predict()], [control], audit.tolerance(self._learner)
+            )
+        except RuntimeError:
+            self._channels_last = False
 
     def _stacked(
         self, chunk: Chunk, targets: Tensor | None, moment: Moment, control: Tensor | None

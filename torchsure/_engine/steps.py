@@ -1,5 +1,6 @@
 """What is noted of the model's step, so that the twins can take it a little later."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torchsure._data.alignment import Array
 from torchsure._data.census import Census
 from torchsure._data.layout import Rows, to_numpy
 from torchsure._engine.learner import Moment
+from torchsure._engine.twins import Lane
 from torchsure._estimators.base import Estimator, Tasks
 from torchsure._isolation.randomness import RandomState
 from torchsure._isolation.state import Changes, Snapshot
@@ -92,8 +94,32 @@ class Curriculum:
         chunks = self.census.cached or [next(self.census.chunks())]
         return np.concatenate([to_numpy(chunk.rows.targets).ravel() for chunk in chunks])
 
+    def retire(self, lanes: list[Lane], causes: dict[int, str], epoch: int) -> None:
+        """Drop the twins of these numbers, with one warning."""
+        if not causes:
+            return
+        outcomes = []
+        for number in causes:
+            lanes[number].alive = False
+        for estimator in self.estimators:
+            own = self.lanes[estimator.name]
+            if any(own.start <= number < own.stop for number in causes):
+                left, result = sum(lane.alive for lane in lanes[own]), estimator.estimates
+                outcomes.append(
+                    f"{result} now rests on the other {left}" if left else f"no twin is left for {result}"
+                )
+        who = "a twin" if len(causes) == 1 else f"{len(causes)} twins"
+        warnings.warn(
+            f"torchsure: {who} {next(iter(causes.values()))} in epoch {epoch}; {', and '.join(outcomes)}. If "
+            "training is close to unstable, lower the learning rate or clip the gradients.",
+            stacklevel=1,
+        )
+
     def holds_out(self, lane: int) -> bool:
-        return "folds" in self.lanes and lane >= self.lanes["folds"].start
+        return any(
+            e.holds_out and lane in range(*self.lanes[e.name].indices(1 + self.num_twins))
+            for e in self.estimators
+        )
 
     def hold_out(
         self, leaves: trees.Leaves, masks: trees.Leaves, scale: Tensor, weights: Iterable[Tensor] = ()
@@ -108,11 +134,14 @@ class Curriculum:
 
     def tasks(self, rows: Rows) -> Tasks:
         parts = [Tasks(rows.targets[None]), *(estimator.tasks(rows) for estimator in self.estimators)]
-        targets, last = torch.cat([part.targets for part in parts]), parts[-1]
-        if last.held_out is None:
+        targets = torch.cat([part.targets for part in parts])
+        cases = next((part.cases for part in parts if part.cases is not None), None)
+        if cases is None:
             return Tasks(targets)
-        others = last.held_out.new_zeros(len(targets) - len(last.targets), *targets.shape[1:])
-        return Tasks(targets, torch.cat([others, last.held_out]), last.cases)
+        masks = [
+            cases.new_zeros(part.targets.shape) if part.held_out is None else part.held_out for part in parts
+        ]
+        return Tasks(targets, torch.cat(masks), cases)
 
 
 def _joined(batches: list[Rows]) -> Rows | None:

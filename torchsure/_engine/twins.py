@@ -76,6 +76,10 @@ class Twins:
     def of_lane(self, number: int) -> dict[str, Tensor]:
         return {name: tensor[number] for name, tensor in self.tensors.items()}
 
+    @torch.no_grad()
+    def set_control(self, model: dict[str, Tensor]) -> None:
+        torch._foreach_copy_(list(self.of_lane(0).values()), [model[name] for name in self.tensors])
+
     @property
     def present(self) -> Snapshot:
         """The Python state that will be put back."""
@@ -130,10 +134,18 @@ class Twins:
         self.learner.disguise(moment)
 
     def try_out(
-        self, number: int, moment: Moment, tensors: dict[str, Tensor] | None = None, held: Any = ()
+        self,
+        number: int,
+        moment: Moment,
+        tensors: dict[str, Tensor] | None = None,
+        held: Any = (),
+        channels_last: bool = False,
     ) -> None:
         """Enter a lane for a run that is thrown away. ``tensors`` are stacks to take its weights from."""
         copies = {name: tensor[number].clone() for name, tensor in (tensors or self.tensors).items()}
+        for name, copy in copies.items() if channels_last else ():
+            if copy.ndim == 4:
+                copies[name] = copy.to(memory_format=torch.channels_last)
         self.enter(
             Lane([{} for _ in self.learner.optimizers], assigned=self.lanes[number].assigned),
             copies,
@@ -167,13 +179,15 @@ class Twins:
         states.restore(self.present)
 
     def own_changes(self, changes: Changes) -> Changes:
-        """The changes that are a twin's own to keep. The learning rate is always the model's."""
+        """The changes that are a twin's own to keep. The learning rate and the optimiser's form are not."""
         private = self.learner.private_names
         owned = {(id(slot.store), slot.key) for slot in self.slots.values()} if changes else set()
         return {
             (place, key): value
             for (place, key), value in changes.items()
-            if key != "lr" and key not in private and (id(place.holder), key) not in owned
+            if key not in ("lr", "fused", "foreach")
+            and key not in private
+            and (id(place.holder), key) not in owned
         }
 
     def _scene_of(self, snapshot: Snapshot | None) -> Snapshot:

@@ -70,6 +70,10 @@ Tally = dict[str, Array]
 
 class Estimator(Protocol):
     name: str
+    estimates: str
+    """What it estimates, in plain words."""
+    holds_out: bool
+    """Whether its tasks hold rows out."""
     num_twins: int
 
     def tasks(self, rows: Rows) -> Tasks:

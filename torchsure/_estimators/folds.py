@@ -23,7 +23,7 @@ from torchsure.held_out import HeldOut
 
 
 class Folds:
-    name = "folds"
+    name, estimates, holds_out = "folds", "the error on new rows", True
 
     def __init__(self, census: Census, cases: Cases, num_twins: int, seed: int) -> None:
         self.census, self.cases, self.num_twins = census, cases, num_twins

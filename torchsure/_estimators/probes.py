@@ -28,7 +28,7 @@ _ROUNDING_MARGIN = 16  # a step this many times the targets' rounding can be shr
 
 
 class Probes:
-    name = "probes"
+    name, estimates, holds_out = "probes", "df", False
 
     def __init__(self, census: Census, noise: NoiseModel, num_twins: int, seed: int, first: Rows) -> None:
         self.census, self.noise, self.num_twins, self._seed = census, noise, num_twins, seed

@@ -6,25 +6,17 @@ makes a recorded step safe.
 
 import math
 import textwrap
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsure._data.trees import Leaves
 from torchsure._engine import audit
-from torchsure._engine.stacked.batching import hide_state, over_lanes
+from torchsure._engine.stacked.gradients import StackedGradients
 from torchsure._engine.stacked.optimizer import StackedOptimizer
-from torchsure._engine.stacked.tape import Recorder, Tape
 from torchsure._engine.steps import Curriculum, Step
-from torchsure._engine.twins import Lane, Twins
+from torchsure._engine.twins import Twins
 from torchsure._isolation.places import Generator
-from torchsure._isolation.randomness import TorchState
-from torchsure._isolation.state import Changes
-from torchsure._step.calls import map_tensors, tensors_in
 
-_MAX_TAPES = 16
 _MAX_ROUNDING = 0.05  # rounding can tip one ReLU, which moves a small network's gradient by this much
 
 
@@ -32,25 +24,15 @@ class NotTheSameStep(Exception):
     """The twins have not moved, and must take this step in turn."""
 
 
-@dataclass
-class _Program:
-    tape: Tape
-    inputs: list[Tensor]
-    controls: list[Tensor]
-    """The first lane of each gradient."""
-
-
 class Stack:
     def __init__(self, twins: Twins, curriculum: Curriculum) -> None:
         """The control must have the model's optimiser state."""
-        self._twins, self._curriculum, self._learner = twins, curriculum, twins.learner
+        self._twins, self._learner = twins, twins.learner
         self._tolerance = audit.tolerance(self._learner)
         self.optimizer = StackedOptimizer(twins)
         self._buffers = [name for name, tensor in twins.model_tensors().items() if not tensor.requires_grad]
         self._accumulated: dict[str, Tensor] = {}
-        self._assigned: Changes = {}
-        self._programs: dict[Any, _Program] = {}
-        self._steps = self._recordings = 0
+        self._gradients = StackedGradients(twins, curriculum, [twins.tensors[name] for name in self._buffers])
         self._largest_gradient = 0.0
         self._cause = ""
         for lane in twins.lanes:
@@ -72,17 +54,15 @@ class Stack:
             if step.moment.accumulate > 1 or self._buffers:
                 raise NotTheSameStep("the step skips some batches")
             return
-        self._assigned |= step.assigned
-        self._steps += 1
         buffers = [twins.tensors[name] for name in self._buffers]
         saved = [buffer.clone() for buffer in buffers]
         for limit in (self._tolerance, _MAX_ROUNDING):
-            gradients, controls, error = self._attempt(step, saved, model_after)
+            gradients, controls, error = self._attempt(step, model_after)
             if error <= limit:
                 break
-            # A tape freezes Python's choices, such as a loss weight that depends on the epoch.
-            self._programs.clear()
-            self._restore_buffers(saved)
+            self._gradients.forget()
+            for buffer, value in zip(buffers, saved, strict=True):
+                buffer.copy_(value)
         else:
             raise NotTheSameStep(self._cause)
         if not step.optimizes:
@@ -97,14 +77,14 @@ class Stack:
             audit.check_same_step(twins, {}, before)
 
     def _attempt(
-        self, step: Step, saved: list[Tensor], model_after: dict[str, Tensor] | None
+        self, step: Step, model_after: dict[str, Tensor] | None
     ) -> tuple[dict[str, Tensor], list[Tensor], float]:
         """The stacked gradients, their first lanes, and how far those are from the model's."""
         twins, real, ranks = self._twins, step.gradients, self._learner.ranks
         self._cause = "stacked, the step gives another gradient, as with other dropout masks or Python state"
         try:
-            program = self._run(step, saved)
-            gradients, controls = dict(zip(real, program.tape.outputs, strict=True)), program.controls
+            stacks, controls = self._gradients(step)
+            gradients = dict(zip(real, stacks, strict=True))
             if model_after is not None and self._buffers and not ranks.rank:
                 own, model = (
                     [tensors[n] for n in self._buffers] for tensors in (twins.of_lane(0), model_after)
@@ -141,77 +121,3 @@ class Stack:
         norms = torch.stack([g.reshape(len(g), -1).norm(dim=1) for g in gradients.values()]).norm(dim=0)
         factor = (clipping.limit / (norms + 1e-6)).clamp(max=1)
         return {name: g * factor.view(-1, *[1] * (g.ndim - 1)) for name, g in gradients.items()}
-
-    def _run(self, step: Step, saved: list[Tensor]) -> _Program:
-        rows, tasks = step.rows, step.tasks
-        layout = rows.layout
-        per_lane: dict[str, Any] = {"targets": layout.target_leaves(rows.leaves, tasks.targets)}
-        if tasks.held_out is not None:
-            per_lane |= {"masks": layout.split(rows.leaves, tasks.held_out), "scale": tasks.scale}
-        shared = {
-            p: v for p, v in rows.leaves.items() if isinstance(v, Tensor) and p not in per_lane["targets"]
-        }
-        inputs = tensors_in(shared, per_lane)
-        key = (step.moment.accumulate, *step.gradients, *[tensor.shape for tensor in inputs])
-        if key not in self._programs:
-            self._programs[key] = self._record(step, *map_tensors((shared, per_lane), torch.clone))
-            self._restore_buffers(saved)
-        program = self._programs[key]
-        torch._foreach_copy_(program.inputs, inputs)
-        present = TorchState(self._twins.device) if program.tape.is_random else None
-        try:
-            if present is not None:
-                step.random.restore_torch()
-            program.tape.run()
-        finally:
-            if present is not None:
-                present.restore_torch()
-        return program
-
-    def _record(self, step: Step, shared: Leaves, per_lane: dict[str, Any]) -> _Program:
-        twins, learner = self._twins, self._learner
-        self._recordings += 1
-        if self._recordings > _MAX_TAPES + self._steps / 4:
-            raise NotTheSameStep("it changes too often for a recording to pay")
-        if len(self._programs) == _MAX_TAPES:
-            self._programs.clear()
-
-        model = twins.model_tensors()
-        weights = [model[name] for name in step.gradients]
-
-        def loss(batch: Any, leaves: Leaves, own: dict[str, Any]) -> Any:
-            if "masks" not in own:
-                return learner.loss(batch, step.moment)
-            with self._curriculum.hold_out(leaves, own["masks"], own["scale"], weights) as hold_out:
-                result = learner.loss(batch, step.moment)
-            if not hold_out.has_met:
-                raise NotTheSameStep("the held-out targets could not be followed to the loss")
-            return result
-
-        stacks = {
-            name: stack.detach().requires_grad_(name in step.gradients)
-            for name, stack in twins.tensors.items()
-        }
-        trained = [stacks[name] for name in step.gradients]
-        # Made beforehand, so that the loss itself, which no gradient needs, drops off the tape.
-        seed = trained[0].new_full(trained[0].shape[:1], 1 / step.moment.accumulate)
-        with twins.backstage():
-            twins.enter(Lane([{}]), map_tensors(twins.of_lane(0), torch.clone), step.moment, step.state)
-            hide_state(learner.module, self._assigned)
-            step.random.restore()
-            with torch.enable_grad(), Recorder() as recorder:
-                losses = over_lanes(twins, stacks, step.rows, shared, per_lane, loss)
-                gradients = torch.autograd.grad(
-                    losses.reshape(seed.shape), trained, seed, materialize_grads=True
-                )
-                outputs = [recorder.contiguous(gradient) for gradient in gradients]
-            if step.random.others_have_moved():
-                raise NotTheSameStep("it draws from Python's or NumPy's random stream")
-        inputs = tensors_in(shared, per_lane)
-        state = [*inputs, *(twins.tensors[name] for name in self._buffers)]
-        tape = Tape(recorder.operations, outputs, state)
-        return _Program(tape, inputs, [output[0] for output in tape.outputs])
-
-    def _restore_buffers(self, saved: list[Tensor]) -> None:
-        for name, value in zip(self._buffers, saved, strict=True):
-            self._twins.tensors[name].copy_(value)
