@@ -18,9 +18,9 @@ def plot_history(history: Mapping[str, Any], axis: str, chosen: int | None, axes
     times = history[axis]
     is_squared = np.allclose(history["train_loss"], history["train_mse"], equal_nan=True)
     curves = {
-        "new_risk": "error on new rows",
-        "risk": "SURE: fresh targets, same inputs",
-        "train_loss": "training error",
+        "new_risk": "new rows, by folds",
+        "risk": "fresh targets, by SURE",
+        "train_loss": "training rows",
     }
     for number, (name, label) in enumerate(curves.items()):
         if np.isfinite(history[name]).any() and (is_squared or name != "risk"):
@@ -30,10 +30,12 @@ def plot_history(history: Mapping[str, Any], axis: str, chosen: int | None, axes
     band = (history["df_lower"], history["df_upper"])
     freedom.fill_between(times, *band, color=line.get_color(), alpha=0.25, linewidth=0, label="95% interval")
     freedom.set(xlabel=axis, ylabel="degrees of freedom")
+    if np.isnan(history["df"]).all():
+        freedom.set_title("This run has no df", fontsize="medium")
     for ax in axes:
         if chosen is not None:
             ax.axvline(chosen, color="0.3", linestyle="--", linewidth=1, label=f"chosen {axis}, {chosen}")
-        ax.legend(frameon=False)
+        ax.legend(frameon=False, fontsize="small")
     return axes
 
 

@@ -5,12 +5,16 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.custom_scalar import layout_pb2 as layout
+from tensorboard.plugins.custom_scalar import metadata
+from tensorboard.util.tensor_util import make_tensor_proto
 
 from torchsure.history import History
 
 # Filed apart, so that TensorBoard's first page shows the curves that are read by themselves.
-_APART = ("df_lower", "df_upper", "new_risk_stderr")
+_APART = ("df_lower", "df_upper", "new_risk_stderr", "chosen_epoch", "chosen_top")
 
 
 class Board:
@@ -21,55 +25,69 @@ class Board:
         self._has_layout = False
 
     def add(self, metrics: Mapping[str, float], at: int) -> None:
-        known = {self._tag(name): value for name, value in metrics.items() if not math.isnan(value)}
+        known = {name: value for name, value in metrics.items() if not math.isnan(value)}
         if not self._has_layout and known:
-            self._writer.add_custom_scalars(self._layout(metrics))
+            self._write(self._layout(metrics, has_choice=False), 0)
             self._has_layout = True
-        # One event for all tags: writing an event costs more than a small network's step.
-        summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in known.items()])
-        self._writer._get_file_writer().add_summary(summary, at)
+        self._add_scalars(known, at)
 
     def conclude(self, history: History, summary: str) -> None:
-        """Mark the chosen reading with a level line that ends there, and leave the summary as text."""
-        times = history[self._unit]
+        """Shade the score's chart up to the chosen reading, and leave the summary as text."""
+        last = int(history[self._unit][-1])
         # Indented, it is a code block, so that no name of the user's is taken for Markdown.
         lines = ["    " + sentence for sentence in re.split(r"(?<=\.) (?=[A-Z])", " ".join(summary.split()))]
-        self._writer.add_text(f"{self._prefix}sure/summary", "\n".join(lines), int(times[-1]))
+        self._writer.add_text(self._tag("summary"), "\n".join(lines), last)
         if history.best_epoch is not None:
             best = history.best_step if self._unit == "step" and history.best_step else history.best_epoch
-            score = history.at(history.best_epoch)["smoothed_risk"]
-            # TensorBoard keeps one point a step, and smooths any line but a level one.
+            reading = history.at(history.best_epoch)
+            # TensorBoard keeps one point a step and smooths any line but a level one, so it can draw no
+            # upright line. The edge of a level band serves as one. A band is drawn only if its top is in
+            # view, and the view leaves out the highest twentieth of the values.
+            top = np.nanquantile(history["smoothed_risk"], 0.9, method="lower")
+            band = {"chosen_epoch": reading["smoothed_risk"], "chosen_top": float(top)}
             for at in sorted({0, best}):
-                self._writer.add_scalar(f"{self._prefix}sure_charts/chosen_epoch", score, at)
+                self._add_scalars(band, at)
+            self._add_scalars({f"best_{self._unit}": best}, best)
+            self._write(self._layout(reading, has_choice=True), 0)
         self._writer.flush()
+
+    def _add_scalars(self, values: Mapping[str, float], at: int) -> None:
+        # One event for all tags: writing an event costs more than a small network's step.
+        scalars = [Summary.Value(tag=self._tag(name), simple_value=value) for name, value in values.items()]
+        self._write(Summary(value=scalars), at)
+
+    def _write(self, summary: Any, at: int) -> None:
+        self._writer._get_file_writer().add_summary(summary, at)
 
     def _tag(self, name: str) -> str:
         return f"{self._prefix}{'sure_charts' if name in _APART else 'sure'}/{name}"
 
-    def _layout(self, metrics: Mapping[str, float]) -> dict[str, Any]:
+    def _layout(self, metrics: Mapping[str, float], has_choice: bool) -> Any:
         """TensorBoard gives all of a run's lines one colour, so no chart has two that could be confused."""
 
-        def lines(*tags: str) -> list[Any]:
-            return ["Multiline", [f"^{re.escape(tag)}$" for tag in tags]]
+        def lines(title: str, *names: str) -> Any:
+            tags = [f"^{re.escape(self._tag(name))}$" for name in names]
+            return layout.Chart(title=title, multiline=layout.MultilineChartContent(tag=tags))
 
-        tag, chosen = self._tag, f"{self._prefix}sure_charts/chosen_epoch"
-        charts = {
-            "smoothed_risk": (
-                f"Score to stop on; level line ends at chosen {self._unit}",
-                lines(tag("smoothed_risk"), chosen),
-            ),
-            "new_risk": ("New rows (above) and training rows", lines(tag("new_risk"), tag("train_loss"))),
-            "risk": ("SURE (above) and training error", lines(tag("risk"), tag("train_mse"))),
-            "df": (
-                "Degrees of freedom, with 95% interval",
-                ["Margin", [tag("df"), tag("df_lower"), tag("df_upper")]],
-            ),
-        }
-        has_probes = not math.isnan(metrics["df"])
-        shown = {
-            "smoothed_risk": True,
-            "new_risk": not math.isnan(metrics["new_risk"]),
-            "risk": has_probes,
-            "df": has_probes,
-        }
-        return {f"torchsure, by {self._unit}": dict(chart for name, chart in charts.items() if shown[name])}
+        def bands(title: str, *triples: tuple[str, str, str]) -> Any:
+            series = [
+                layout.MarginChartContent.Series(value=value, lower=lower, upper=upper)
+                for value, lower, upper in (map(self._tag, names) for names in triples)
+            ]
+            return layout.Chart(title=title, margin=layout.MarginChartContent(series=series))
+
+        # A band of no width, because TensorBoard does not smooth these, and smoothing delays a minimum.
+        score = ("smoothed_risk", "smoothed_risk", "smoothed_risk")
+        shade = ("chosen_epoch", "chosen_epoch", "chosen_top")
+        chosen = f"Score, shaded up to the chosen {self._unit}"
+        charts = [bands(chosen, score, shade) if has_choice else bands("Score to stop on", score)]
+        if not math.isnan(metrics["new_risk"]):
+            charts.append(lines("New rows (above), training rows (below)", "new_risk", "train_loss"))
+        if not math.isnan(metrics["df"]):
+            charts.append(lines("SURE (above), training error (below)", "risk", "train_mse"))
+            charts.append(bands("Degrees of freedom, with 95% interval", ("df", "df_lower", "df_upper")))
+        category = layout.Category(title=f"torchsure, by {self._unit}", chart=charts)
+        # The writer's own add_custom_scalars allows only one band in a chart.
+        tensor = make_tensor_proto(layout.Layout(category=[category]).SerializeToString())
+        about = metadata.create_summary_metadata()
+        return Summary(value=[Summary.Value(tag=metadata.CONFIG_SUMMARY_TAG, tensor=tensor, metadata=about)])
