@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints/newest.txt
 .PHONY: demo test test-oldest lint libraries
 
 demo: $(VENV)/installed
-	$(VENV)/bin/python examples/diabetes.py
+	@$(VENV)/bin/python examples/diabetes.py
 
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n 2

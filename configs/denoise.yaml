@@ -12,5 +12,4 @@ trainer:
     - class_path: torchsure.SUREEarlyStopping
       init_args:
         noise_std: 0.1
-        num_probes: 1
         predict_mode: train

@@ -4,9 +4,12 @@ The unseen rows only score the two results; training never looks at them.
 """
 
 import argparse
+import logging
+import warnings
 from pathlib import Path
 
 import lightning as L
+import matplotlib.pyplot as plt
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
 from sklearn.datasets import load_diabetes
@@ -17,9 +20,9 @@ from torchsure import SUREEarlyStopping
 
 
 class Network(L.LightningModule):
-    def __init__(self, width: int = 64, weight_decay: float = 0.0):
+    def __init__(self, width: int = 64, weight_decay: float = 0.0, lr: float = 0.001):
         super().__init__()
-        self.weight_decay = weight_decay
+        self.weight_decay, self.lr = weight_decay, lr
         hidden = nn.Linear(10, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
         self.layers = nn.Sequential(*hidden, nn.Linear(width, 1))
 
@@ -31,7 +34,7 @@ class Network(L.LightningModule):
         return nn.functional.mse_loss(self(x), y)
 
     def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=0.001, weight_decay=self.weight_decay)
+        return torch.optim.Adam(self.parameters(), lr=self.lr, weight_decay=self.weight_decay)
 
 
 class Diabetes(L.LightningDataModule):
@@ -59,28 +62,34 @@ def main(argv=None):
     parser.add_argument("--quick", action="store_true", help="fewer epochs")
     parser.add_argument("--out", type=Path, default="results")
     arguments = parser.parse_args(argv)
-    epochs, data = 60 if arguments.quick else 300, Diabetes()
+    epochs, data = 40 if arguments.quick else 300, Diabetes()
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    quiet = {"max_epochs": epochs, "devices": 1, "enable_progress_bar": False, "enable_model_summary": False}
 
-    L.seed_everything(0)
-    stopped, stop = Network(), SUREEarlyStopping()
-    logger = TensorBoardLogger(arguments.out, name="diabetes")
-    L.Trainer(max_epochs=epochs, callbacks=[stop], logger=logger, devices=1, log_every_n_steps=9).fit(
-        stopped, data
-    )
-
-    L.seed_everything(0)
+    L.seed_everything(0, verbose=False)
     overfitted = Network()
-    L.Trainer(max_epochs=epochs, logger=False, enable_checkpointing=False, devices=1).fit(overfitted, data)
+    L.Trainer(logger=False, enable_checkpointing=False, **quiet).fit(overfitted, data)
+
+    L.seed_everything(0, verbose=False)
+    stopped, stop = Network(), SUREEarlyStopping()
+    logger = TensorBoardLogger(arguments.out, name="diabetes", default_hp_metric=False)
+    L.Trainer(callbacks=[stop], logger=logger, **quiet).fit(stopped, data)
+
+    figure, axes = plt.subplots(1, 3, figsize=(11, 3.2), width_ratios=[4, 3, 3], layout="constrained")
+    stop.history.plot(axes[:2])
+    stop.held_out.plot(axes[2])
+    figure.savefig(arguments.out / "diabetes.png", dpi=100)
+    print(f"\nThe chosen model: {stop.best_model_path}")
+    print(f"The curves: {arguments.out / 'diabetes.png'}, or tensorboard --logdir {arguments.out}")
 
     best = stop.history.at(stop.best_epoch)
-    print(f"\n{'':18}{'epoch':>6}{'df':>7}{'SURE':>8}{'error on unseen rows':>23}")
-    numbers = f"{stop.best_epoch:6}{best['df']:7.1f}{best['risk']:8.3f}{data.unseen_error(stopped):23.3f}"
-    print(f"{'stopped by SURE':18}{numbers}")
-    print(f"{'left to overfit':18}{epochs - 1:6}{'':15}{data.unseen_error(overfitted):23.3f}")
-    stop.history.plot()[0].figure.savefig(arguments.out / "diabetes.png", dpi=110)
-    print(
-        f"\nThe curves are in {arguments.out / 'diabetes.png'}, and in: tensorboard --logdir {arguments.out}"
-    )
+    estimate = f"{best['new_risk']:.3f} ± {best['new_risk_stderr']:.3f}"
+    row = "{:20}{:>6}{:>7}{:>16}{:>23}".format
+    print("\n" + row("", "epoch", "df", "new_risk", "error on unseen rows"))
+    print(row("left to overfit", epochs - 1, "", "", f"{data.unseen_error(overfitted):.3f}"))
+    error = f"{data.unseen_error(stopped):.3f}"
+    print(row("chosen by torchsure", stop.best_epoch, f"{best['df']:.1f}", estimate, error))
 
 
 if __name__ == "__main__":
