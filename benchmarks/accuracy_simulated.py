@@ -70,7 +70,7 @@ def measure(rows: int, noise: float, batch_size: int, epochs: int, job: str, num
     arguments: dict[str, Any] = {"seed": int(rng.integers(2**20)) + (job == "probes") * (number + 1)}
     if job == "many probes":
         arguments = {"num_probes": _MANY * default_num_probes(rows), "seed": 2**21}
-    run = track(network, DataLoader(TensorDataset(inputs, targets), batch_size), epochs, **arguments)
+    run = track(network, DataLoader(TensorDataset(inputs, targets), batch_size), epochs, folds=0, **arguments)
     curves = {name: run.stop.history[name].tolist() for name in ("df", "df_lower", "df_upper")}
     return curves | {"σ̂/σ": run.reading["noise_std"] / noise}
 

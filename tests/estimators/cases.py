@@ -34,4 +34,4 @@ def optimism(refits, x, y):
 
     unseen = sum(total(module, held) for held, module in refits)
     seen = sum(total(module, ~held) for held, module in refits) / (len(refits) - 1)
-    return (unseen - seen) / len(x)
+    return (unseen - seen) / len(x) * (1 - 0.5 / len(refits))  # corrected for the refits' fewer rows

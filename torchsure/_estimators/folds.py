@@ -83,7 +83,9 @@ class Folds:
         used = np.flatnonzero((self.fold >= 0) & alive[self.fold])
         held = losses[1 + self.fold[used], used]
         in_fold = (losses[1:][alive][:, used].sum(axis=0) - held) / (alive.sum() - 1)
-        optimism = (held - in_fold).sum(axis=0) / weights[used].sum(axis=0)
+        # Twins train on (K − 1)/K of the rows. That raises a smoother's optimism by K/(K − 1), and hardly raises
+        # that of a network which interpolates, so it is corrected by half as much.
+        optimism = (held - in_fold).sum(axis=0) / weights[used].sum(axis=0) * (1 - 0.5 / self.num_twins)
         gap = self._clock.advance(tick)
         fade = self._clock.fade(gap, self.num_twins)
         steady = np.array(
