@@ -1,5 +1,6 @@
 """Saving and restoring the global random streams, so that the user's run never notices the twins."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,22 +29,43 @@ class TorchState:
         return not all(map(torch.equal, self._streams, _torch_streams(self.device)))
 
 
+class _NumpyStream:
+    """Asking NumPy for its state takes 3% of a small step, and seeing that it has not moved takes nothing."""
+
+    _BYTES = 625 * 4  # the Mersenne Twister's words, and its position among them
+
+    def __init__(self) -> None:
+        self._memory: bytes | None = None
+        self._state: Any = None
+
+    def state(self) -> Any:
+        generator = np.random.get_bit_generator()
+        is_twister = type(generator) is np.random.MT19937
+        memory = ctypes.string_at(generator.ctypes.state_address, self._BYTES) if is_twister else None
+        # A spare normal draw is handed out without moving the generator.
+        if memory is None or memory != self._memory or self._state["has_gauss"]:
+            self._memory, self._state = memory, np.random.get_state(legacy=False)
+        return self._state
+
+
+_numpy_stream = _NumpyStream()
+
+
 class RandomState(TorchState):
     """Python's and NumPy's streams as well."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._python, self._numpy = random.getstate(), _numpy_stream.state()
 
     def restore(self) -> None:
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if _numpy_stream.state() is not self._numpy:
+            np.random.set_state(self._numpy)
         self.restore_torch()
 
     def others_have_moved(self) -> bool:
-        return random.getstate() != self._python or not same_state(
-            np.random.get_state(legacy=False), self._numpy
-        )
+        return random.getstate() != self._python or not same_state(_numpy_stream.state(), self._numpy)
 
 
 @contextmanager
