@@ -1,6 +1,7 @@
 """How what is read from a step lines up with the targets of one batch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,13 @@ class Alignment:
     loss_position: NDArray[np.intp] | None = None
     loss_weight: Array | None = None
     """For a loss of the user's own: each term's target, and its weight in that row's loss."""
+
+    @classmethod
+    def of_nothing(cls, shape: tuple[int, ...]) -> "Alignment":
+        return cls(np.zeros(shape, dtype=bool), np.zeros(shape), position=np.zeros(0, np.intp))
+
+    def is_close_to(self, other: "Alignment") -> bool:
+        return all(_is_close(a, b) for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
 
     @property
     def is_residual(self) -> bool:
@@ -69,8 +77,15 @@ class Alignment:
     def losses(self, terms: Array) -> Array:
         """The user's loss at each target, as ``(lanes, rows, width)``."""
         assert self.loss_position is not None
+        assert self.loss_weight is not None
         weighted = np.where(self.loss_weight != 0, terms * self.loss_weight, 0)
         return _totals(weighted, self.loss_position, self.values.size).reshape(-1, *self.values.shape)
+
+
+def _is_close(a: Any, b: Any) -> bool:
+    if a is None or b is None:
+        return a is b
+    return np.shape(a) == np.shape(b) and bool(np.allclose(a, b, rtol=1e-4, atol=0, equal_nan=True))
 
 
 def _totals(lanes: Array, position: NDArray[np.intp], size: int) -> Array:

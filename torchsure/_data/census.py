@@ -13,7 +13,7 @@ from torchsure._data.loading import TrainingSet
 from torchsure._data.outputs import Moments, OutputGroups
 from torchsure._data.picture import find_picture
 from torchsure._data.repeats import Repeats, find_repeats
-from torchsure._data.roll import Roll, RowsMet
+from torchsure._data.roll import Picked, Roll, RowsMet
 from torchsure._data.table import Table
 from torchsure._data.trees import Path
 from torchsure._ranks import Ranks
@@ -50,9 +50,8 @@ class Source:
     is_complex: bool
 
     def batches(self) -> Iterator[tuple[NDArray[np.int64] | None, Rows]]:
-        return (
-            (indices, self.layout.read(batch)) for indices, batch in self.data.batches(self.merge, self.limit)
-        )
+        for number, (indices, batch) in enumerate(self.data.batches(self.merge, self.limit)):
+            yield indices, self.layout.read(batch, number if self.layout.is_picked_by_batch else None)
 
 
 class Census:
@@ -92,13 +91,15 @@ class Census:
         """Returns the rows themselves if they are few enough to keep."""
         layout, met = self.layout, RowsMet()
         kept: list[Rows] | None = []
-        size, listed = 0, set()
+        size = 0
+        listed: set[int] = set()
+        picked = Picked()
         self._repeated: set[int] = set()
         for number, (indices, rows) in enumerate(self.source.batches()):
             layout.copies = {
                 p: t for p, t in layout.copies.items() if is_copy(rows.leaves[p], rows.leaves[t])
             }
-            present = self.source.align(rows).observed.any(axis=1) if is_held(layout.targets[0]) else None
+            present = picked.rows(self.source.align(rows).observed) if layout.holds_targets else None
             met.add(rows, indices, present)
             detailed = set(rows.keys[met.marks[-1] != 0].tolist())
             if met.marks[-1].all() and detailed <= listed:
@@ -133,7 +134,7 @@ class Census:
                 np.ones(values.shape, dtype=bool), values, values.ravel() if is_residual else 0.0, factor
             )
         alignment = self.source.align(rows)
-        extras = (alignment.position, alignment.gain, alignment.loss_position)
+        extras = (alignment.position, alignment.gain, alignment.loss_position, rows.objective)
         if (
             all(extra is None for extra in extras)
             and alignment.observed.all()
@@ -144,7 +145,7 @@ class Census:
 
     def _weights(self, places: NDArray[np.int64], alignment: Alignment) -> Array:
         counted = alignment.observed & (places[:, None] >= 0)
-        return counted * (1.0 if self._shares is None else self._shares[places])
+        return counted.astype(np.float64) if self._shares is None else counted * self._shares[places]
 
     def _tabulate(self, ties_repeats: bool) -> None:
         chunks, inputs = self.cached or [], self.source.inputs

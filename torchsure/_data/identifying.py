@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchsure._data.identity import Column, RowIdentity, possible_columns
-from torchsure._data.layout import Layout, is_held
+from torchsure._data.layout import Layout
 from torchsure.errors import UnsupportedSetupError
 
 
@@ -16,7 +16,7 @@ def identify_rows(layout: Layout, batch: Any, regrouped: Any, one_sample: bool) 
     A field that differs between the two, such as an augmented input, cannot identify a row.
     """
     identity = layout.identity
-    if is_held(layout.targets[0]):
+    if layout.holds_targets:
         identity.by_position = True
         return
 
@@ -25,7 +25,9 @@ def identify_rows(layout: Layout, batch: Any, regrouped: Any, one_sample: bool) 
         return regrouped is None or bool(np.isin(layout.read(regrouped).keys, layout.read(batch).keys).all())
 
     leaves = layout.read(batch).leaves
-    for layout.axis in range(1 if layout.one_row else min(leaves[path].ndim for path in layout.targets)):  # noqa: B020
+    axes = 1 if layout.one_row or layout.mixture else min(leaves[path].ndim for path in layout.targets)
+    for axis in range(axes):
+        layout.axis = axis
         if is_stable(identity):
             break
     else:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,9 +12,13 @@ from torch import Tensor
 
 from torchsure._data import trees
 from torchsure._data.identity import RowIdentity
+from torchsure._data.mixture import Mixture
 from torchsure._data.trees import Leaves, Path
 from torchsure._settings import Fields
 from torchsure.errors import UnsupportedSetupError
+
+if TYPE_CHECKING:
+    from torchsure._step.objective import Objective
 
 RowShapes = tuple[tuple[int, ...], ...]
 
@@ -37,6 +41,8 @@ class Rows:
     targets: Tensor
     observed: Tensor | None  # as far as the user's arguments say; None when every value is
     error_bars: Tensor | None
+    batch_idx: int | None = None  # where the step picks held targets, which it may do by this number
+    objective: "Objective | None" = None  # where this batch's loss is made of other calls than the first's
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -61,10 +67,14 @@ class Layout:
         self.axis = 0
         """The targets' axis along which the rows lie."""
         self.perturbs_integers = False
+        self.is_picked_by_batch = False
+        """Whether each batch selects some of the held targets."""
+        self.mixture: Mixture | None = None
         self.fillers: list[float] = []
         """Values that stand for a gap. The step finds gaps by them, so twins must get them unchanged."""
         self.identity = RowIdentity([], self.one_row)
-        # A denoiser's input is a copy of the target and must move with it. The census strikes out the rest.
+        # A denoiser's input is a copy of the target and must move with it. The census drops any field
+        # that turns out to equal the target in the first batch only.
         self.copies = {
             path: target
             for path, leaf in leaves.items()
@@ -72,14 +82,20 @@ class Layout:
             if path not in (*targets, self.mask, self.error_bars) and is_copy(leaf, leaves[target])
         }
 
-    def read(self, batch: Any) -> Rows:
+    @property
+    def holds_targets(self) -> bool:
+        return is_held(self.targets[0])
+
+    def read(self, batch: Any, batch_idx: int | None = None) -> Rows:
         leaves = trees.flatten(batch) | self.held
         tensors = [self._by_row(leaves[path]) for path in self.targets]
         count = len(tensors[0])
         if any(len(tensor) != count for tensor in tensors):
+            names = " and ".join(map(trees.name, self.targets[:3]))
             raise UnsupportedSetupError(
-                f"The targets have different numbers of rows in a batch that holds {trees.describe(batch)}. "
-                "Name only the measured values with target=."
+                f"The targets {names} have different numbers of rows. If they are measurements of different "
+                f"kinds, name the one to stop on, as in target={trees.name(self.targets[0])}. If they are the "
+                "samples of a list, join them into one tensor in the loader's collate_fn."
             )
         targets = _side_by_side([t if t.is_floating_point() else t.float() for t in tensors], count)
         observed = self._spread(leaves, self.mask, "mask")
@@ -88,15 +104,11 @@ class Layout:
             present = ~targets.isnan() if math.isnan(missing) else targets != missing
             observed = present if observed is None else observed & present
         shapes = tuple(tuple(tensor.shape[1:]) for tensor in tensors)
-        return Rows(
-            self,
-            batch,
-            leaves,
-            shapes,
-            targets,
-            observed,
-            self._spread(leaves, self.error_bars, "error_bars"),
-        )
+        if self.mixture is not None:
+            targets = self.mixture.mixed(targets)
+            shapes = ((targets.shape[1],),)
+        error_bars = self._spread(leaves, self.error_bars, "error_bars")
+        return Rows(self, batch, leaves, shapes, targets, observed, error_bars, batch_idx)
 
     def hashed_targets(self, rows: Rows) -> list[Tensor]:
         """The target tensors with zero for gaps, so that padding does not change a row's key."""
@@ -119,6 +131,12 @@ class Layout:
 
     def split(self, leaves: Leaves, table: Tensor) -> dict[Path, Tensor]:
         """A table of shape ``(..., rows, width)`` as tensors shaped like the targets, complex ones as pairs."""
+        if self.mixture is not None:
+            own = self._by_row(leaves[self.targets[0]]).reshape(table.shape[-2], -1)
+            if table.dtype == torch.bool:  # a mask of whole rows
+                table = table[..., :1].expand(*table.shape[:-1], own.shape[1])
+            else:
+                table = self.mixture.unmixed(own, table)
         lanes, parts, start = table.shape[:-2], {}, 0
         for path in self.targets:
             shape = self._by_row(leaves[path]).shape
@@ -151,17 +169,12 @@ class Layout:
         """A batch of its own with these targets, and each held tensor beside the values that it should have."""
         own = {} if targets is None else self.target_leaves(rows.leaves, targets)
         leaves = {
-            path: leaf
-            if not isinstance(leaf, Tensor)
-            else like(leaf, own[path])
-            if path in own
-            else leaf.clone()
+            path: like(leaf, own[path]) if path in own else leaf.clone() if torch.is_tensor(leaf) else leaf
             for path, leaf in rows.leaves.items()
             if path not in self.held
         }
-        return trees.rebuild(rows.batch, leaves), [
-            (self.held[p], own[p].clone()) for p in own if p in self.held
-        ]
+        held = [(self.held[path], own[path].clone()) for path in own if path in self.held]
+        return trees.rebuild(rows.batch, leaves), held
 
     def flat_like_targets(self, rows: Rows, tensors: list[Tensor]) -> Tensor:
         """Tensors with as many values as the targets, laid out as those are."""

@@ -26,6 +26,8 @@ MAX_UNSIZED_SAMPLES = 200_000
 
 _SHARED_BYTES = 2**20
 
+Batches = Generator[tuple[Indices | None, Any], None, None]
+
 
 class TrainingSet:
     """Yields batches as the step would get them, each with its indices in the data set if known."""
@@ -54,6 +56,10 @@ class TrainingSet:
         self._wanted: list[Any] = []
         self._reader: Any = None
 
+    @property
+    def has_one_sample(self) -> bool:
+        return self.index_batches is not None and sum(batch.size for batch in self.index_batches) == 1
+
     def first(self, merge: int = 1) -> Any:
         batches = list(self.batches(merge, limit=1))
         if not batches:
@@ -74,7 +80,7 @@ class TrainingSet:
         except Exception:
             return None  # its collate function wants batches of one size
 
-    def batches(self, merge: int, limit: int | None = None) -> Iterator[tuple[Indices | None, Any]]:
+    def batches(self, merge: int, limit: int | None = None) -> Batches:
         """One pass, with ``merge`` of the user's batches in each of ours."""
         groups = self.index_batches and self.index_batches[: limit and limit * merge]
         if groups and merge > 1:
@@ -85,7 +91,7 @@ class TrainingSet:
         """End our workers."""
         self._reader = None
 
-    def _pass(self, groups: list[Indices] | None, limit: int | None) -> Iterator[tuple[Indices | None, Any]]:
+    def _pass(self, groups: list[Indices] | None, limit: int | None) -> Batches:
         roots = {name: getattr(self.loader, name, None) for name in ("dataset", "collate_fn", "__class__")}
         if not isinstance(self.loader, DataLoader):
             roots["loader"] = self.loader

@@ -14,6 +14,24 @@ from torchsure._ranks import Ranks
 from torchsure.errors import UnsupportedSetupError
 
 
+class Picked:
+    """What the batches so far have picked from targets that are held elsewhere."""
+
+    def __init__(self) -> None:
+        self._so_far: NDArray[np.bool_] | None = None
+
+    def rows(self, observed: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The rows that one more batch picks. A row counts once, so it must be picked whole."""
+        before = np.zeros_like(observed) if self._so_far is None else self._so_far
+        if (observed & ~before)[before.any(axis=1)].any():
+            raise UnsupportedSetupError(
+                "The batches pick different parts of one held sample, as patches of a picture do. Let the "
+                "loader yield the parts themselves, with their targets."
+            )
+        self._so_far = before | observed
+        return np.asarray(observed.any(axis=1))
+
+
 @dataclass
 class RowsMet:
     """What one pass over this rank's batches has shown, with an entry for each batch."""

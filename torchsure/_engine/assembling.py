@@ -36,7 +36,8 @@ def assemble(survey: Survey, settings: Settings, models_dependence: bool) -> tup
             if settings.folds or settings.fields.groups is not None or not objective.is_regression:
                 raise UnsupportedSetupError(
                     "The step mixes the targets of several rows before they meet the network, so a fold cannot "
-                    "be held out. Let each row's loss depend on its own target alone, or pass folds=0."
+                    "be held out. Let each row's loss depend on its own target alone"
+                    + (", or pass folds=0." if objective.is_regression else ".")
                 )
             return assemble(survey, replace(settings, folds=0), models_dependence)
     if noise is not None:
@@ -71,4 +72,5 @@ def _holds_rows_out(survey: Survey, curriculum: Curriculum) -> bool:
             outcomes.append(gradients or [t.detach().clone() for t in tensors])
             twins.rest()
     # Targets that are scaled by their own batch's spread leak a little, as they do in any cross-validation.
-    return bool(survey.own_units) or audit.agree(*outcomes, 100 * audit.tolerance(twins.learner))
+    is_scaled = survey.alignment.gain is not None
+    return is_scaled or audit.agree(outcomes[0], outcomes[1], 100 * audit.tolerance(twins.learner))

@@ -1,16 +1,18 @@
 """Working out how to predict as the user will, and confirming that against the loss of the real step."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchsure._data import trees
 from torchsure._data.layout import Rows, to_numpy
 from torchsure._engine import audit
+from torchsure._engine.confirming_call import confirm_call
 from torchsure._engine.trials import TRAINING, Trials
 from torchsure._step.calming import Calm
 from torchsure._step.locating import TargetMap, as_real
@@ -18,13 +20,14 @@ from torchsure._step.meetings import Meeting, find_meetings
 from torchsure._step.objective import objective_of
 from torchsure._step.predictor import Mode, NetworkCall, Predictor
 from torchsure._step.trace import Trace
+from torchsure._step.unmixing import find_mixture
 from torchsure.errors import UnsupportedSetupError
 
 _DRAWS = 6
 
 
-def choose_predictor(trials: Trials, rows: Rows, evaluates: bool, checks_random_call: bool) -> Predictor:
-    """A random step can confirm a prediction only loosely, and less well the longer it has trained."""
+def choose_predictor(trials: Trials, rows: Rows, evaluates: bool, rechecks: int) -> Predictor:
+    """``rechecks`` counts the earlier choices. The first may give the layout a mixture."""
     fields = rows.layout.fields
     mode = _evaluating_mode(trials, rows) if evaluates else TRAINING
     trace, meetings = _traced(trials, rows, mode)
@@ -39,14 +42,19 @@ def choose_predictor(trials: Trials, rows: Rows, evaluates: bool, checks_random_
         calmed = _calmed(trials, rows, predictor) if is_random else predictor
         if calmed is not None and not calmed.objective.mixes_targets:
             return calmed
-        call = NetworkCall.on(predictor.objective.inputs, rows.batch, trials.learner.module)
+        may_unmix = not (is_random or rechecks or rows.layout.mixture)
+        if may_unmix and (mixture := find_mixture(trace, meetings, rows)):
+            rows.layout.mixture = mixture
+            return choose_predictor(trials, rows.layout.read(rows.batch), evaluates, rechecks)
+        call = NetworkCall.on(predictor.objective.inputs, rows.batch, trials.learner.module, trials.held)
     predictor = replace(predictor, call=call)
-    _confirm_call(trials, rows, predictor, is_random, checks_random_call)
+    # A random step can confirm a prediction only loosely, and less well the longer it has trained.
+    confirm_call(trials, rows, predictor, is_random, checks_random=rechecks < 2)
     return predictor
 
 
 def _traced(trials: Trials, rows: Rows, mode: Mode, **options: Any) -> tuple[Trace, list[Meeting]]:
-    trace = trials.trace(rows.batch, mode, **options)
+    trace = trials.trace(rows.batch, mode, batch_idx=rows.batch_idx, **options)
     return trace, find_meetings(trace, rows.layout.targets)[0]
 
 
@@ -83,7 +91,23 @@ def _calmed(trials: Trials, rows: Rows, predictor: Predictor) -> Predictor | Non
         return None
     if calm.left_random or trials.drew_outside_torch():
         return None
-    return replace(predictor, objective=objective_of(trace, meetings, rows), mode=mode)
+    objective = objective_of(trace, meetings, rows)
+    # With its draws at their means, a step that samples rows or crops would be read on one part for good.
+    compared = _compared_targets(trace, meetings, rows)
+    for draw in range(0 if compared.all() else _DRAWS):
+        with suppress(UnsupportedSetupError):  # that draw skips the batch
+            drawn = _compared_targets(*_traced(trials, rows, predictor.mode, again=draw > 0), rows)
+            if (drawn & ~compared).any():
+                return None
+    return replace(predictor, objective=objective, mode=mode)
+
+
+def _compared_targets(trace: Trace, meetings: list[Meeting], rows: Rows) -> NDArray[np.bool_]:
+    compared = np.zeros(rows.targets.numel(), dtype=bool)
+    for meeting in meetings:
+        positions = TargetMap(trace, rows, meeting.target).positions()
+        compared[positions[positions >= 0]] = True
+    return compared
 
 
 def _evaluating_mode(trials: Trials, rows: Rows) -> Mode:
@@ -147,70 +171,3 @@ def _is_rescaled(these: list[Tensor], those: list[Tensor]) -> bool:
     a, b = (to_numpy(as_real(t[0])).reshape(len(t[0]), -1) for t in (these, those))
     a, b = a - a.mean(axis=0), b - b.mean(axis=0)
     return bool(((a * b).sum(axis=0) ** 2 >= (1 - 1e-6) * (a * a).sum(axis=0) * (b * b).sum(axis=0)).all())
-
-
-def _confirm_call(
-    trials: Trials, rows: Rows, predictor: Predictor, is_random: bool, checks_random: bool
-) -> None:
-    """With the call's predictions as the targets, the step's residuals must vanish, or be only its own noise."""
-    is_given = rows.layout.fields.predict_fn is not None
-    why = (
-        "draws random numbers that cannot be turned off" if is_random else "compares mixtures of its targets"
-    )
-    remedy = "Pass predict_fn=lambda module, batch: ... that returns one prediction for each of the batch's targets."
-    if not predictor.objective.is_regression or (predictor.objective.terms and not is_given):
-        raise UnsupportedSetupError(
-            f"The step {why}, and its loss can be scored only through the step. Move that into the module's "
-            "on_after_batch_transfer hook or the data set, or apply it only if self.training."
-        )
-    trials.enter(predictor.mode)
-    try:
-        with torch.enable_grad(), trials.learner.forward_context():
-            fitted = predictor.called(trials.learner.module, trees.cloned(rows.batch), rows)
-    except Exception as error:
-        if is_given:
-            raise
-        raise UnsupportedSetupError(
-            f"The step {why}, and predicting with {predictor.call} failed ({error!r}). {remedy}"
-        ) from error
-    if (is_random and not checks_random) or not fitted.isfinite().all():
-        return
-    if is_given and not fitted.requires_grad and _comes_from_state(trials, rows, predictor):
-        return
-    misses, scale = [], 0.0
-    for draw in range(_DRAWS if is_random else 1):
-        trace, meetings = _traced(trials, rows, predictor.mode, again=draw > 0)
-        parts = []
-        for meeting in meetings:
-            target = TargetMap(trace, rows, meeting.target, lambda value, m=meeting: value.expand(m.shape))  # type: ignore[misc]
-            predicted = to_numpy(as_real(meeting.prediction.value.expand(meeting.shape))).ravel()
-            assert meeting.pull is not None
-            used = np.repeat(to_numpy(meeting.pull).ravel() != 0, len(predicted) // meeting.pull.numel())
-            parts.append((target.at(fitted.detach().to(rows.targets.dtype)) - predicted)[used])
-            scale = max(scale, float(np.linalg.norm(predicted[used])))
-        misses.append(np.concatenate(parts))
-    table = np.stack([miss[: min(map(len, misses))] for miss in misses])
-    allowed = 10 * audit.tolerance(trials.learner) * scale
-    if is_random:  # its noise need not have a mean of zero
-        allowed += 0.05 * scale + 3 * float(np.linalg.norm(table.std(axis=0)))
-    if not np.linalg.norm(table.mean(axis=0)) <= allowed:
-        raise UnsupportedSetupError(
-            "predict_fn does not give what the loss compares with the targets, in the batch's units. Leave it "
-            "out, and the prediction is read from the step itself."
-            if is_given
-            else f"The step {why}, and {predictor.call} is not what its loss compares with the targets. {remedy}"
-            if rows.layout.fields.inputs is None
-            else f"{predictor.call} is not what the loss compares with the targets. Leave inputs= out."
-        )
-
-
-def _comes_from_state(trials: Trials, rows: Rows, predictor: Predictor) -> bool:
-    """Whether a prediction is made without the trained weights, as from an average of them or of the outputs."""
-    assert predictor.call is not None
-    trials.enter(predictor.mode)
-    trace = Trace({}, trials.twins.model_tensors().values())
-    call, module = predictor.call, trials.learner.module
-    trace.record(
-        lambda batch: next(iter(trees.flatten(call(module, batch)).values())), trees.cloned(rows.batch)
-    )
-    return trace.loss is not None and not trace.loss.from_weights

@@ -73,5 +73,6 @@ def _averaged_call(trace: Trace, meetings: list[Meeting], state: Tensor) -> Site
             with torch.no_grad():
                 (moved,) = trace.replay([average], {output: output.value + 1})
                 share = (moved - state).real
-            return op.site if 0 < share.min() <= share.max() < min(0.9, share.min() + 0.01) else None
+            least, most = float(share.min()), float(share.max())
+            return op.site if least > 0 and most < min(0.9, least + 0.01) else None
     return None

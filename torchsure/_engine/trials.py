@@ -1,6 +1,8 @@
 """Throwaway runs of the user's step on the model's weights, from which the engine learns how it is built."""
 
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 
 from torchsure._data import trees
 from torchsure._data.layout import HELD
-from torchsure._data.trees import Leaves, Path
+from torchsure._data.trees import Leaves
 from torchsure._engine.learner import Moment
 from torchsure._engine.twins import Twins
 from torchsure._isolation.places import Generator, HeldTensor
@@ -31,15 +33,14 @@ class Trials:
 
     def look_around(self) -> None:
         """Note the tensors that the step could take from elsewhere than its batch."""
-        known = {id(tensor): path for path, tensor in self.held.items()}
+        known = {id(tensor) for tensor in self.held.values()}
         snapshot, names = self.twins.present, self.twins.state.names
-        self._generators = [item for item in snapshot.items() if isinstance(item[0], Generator)]  # type: ignore[misc]
+        self._generators = [(place, was) for place, was in snapshot.items() if isinstance(place, Generator)]
         for place in snapshot:
             tensor = place.holder
-            is_data = (
-                isinstance(place, HeldTensor) and not isinstance(tensor, nn.Parameter) and tensor.numel() > 1
-            )
-            if is_data and id(tensor) not in known:
+            if not isinstance(place, HeldTensor) or isinstance(tensor, nn.Parameter):
+                continue
+            if tensor.numel() > 1 and id(tensor) not in known:
                 self.held[HELD, names.get(place, ""), f"_{len(self.held)}"] = tensor
 
     def enter(self, mode: Mode) -> None:
@@ -48,22 +49,22 @@ class Trials:
         mode.set(self.learner.module)
         self.random.restore()
 
-    def trace(self, batch: Any, mode: Mode, again: bool = False, context: Any = None) -> Trace:
+    def trace(
+        self, batch: Any, mode: Mode, again: bool = False, context: Any = None, batch_idx: int | None = None
+    ) -> Trace:
         """``again`` goes on from the last trial, and so with other random numbers."""
         if not again:
             self.enter(mode)
         batch = trees.cloned(batch)
-        sources: dict[Path, Tensor] = {
-            p: leaf for p, leaf in trees.flatten(batch).items() if isinstance(leaf, Tensor)
-        }
-        trace = Trace(
-            sources | self.held, [*self.twins.model_tensors().values(), *self.learner.module.parameters()]
-        )
+        sources = {path: leaf for path, leaf in trees.flatten(batch).items() if isinstance(leaf, Tensor)}
+        weights = [*self.twins.model_tensors().values(), *self.learner.module.parameters()]
+        trace = Trace(sources | self.held, weights)
         with torch.compiler.set_stance("force_eager"), context or mode.context() or nullcontext():
-            return trace.record(self.step, batch)
+            return trace.record(partial(self.step, batch_idx=batch_idx), batch)
 
-    def step(self, batch: Any) -> Tensor | None:
-        return self.learner.loss(batch, self.moment)
+    def step(self, batch: Any, batch_idx: int | None = None) -> Tensor | None:
+        moment = self.moment if batch_idx is None else replace(self.moment, batch_idx=batch_idx)
+        return self.learner.loss(batch, moment)
 
     def drew_outside_torch(self) -> bool:
         """Since the last ``enter``."""

@@ -1,21 +1,22 @@
 """Lining up what one traced step compares with the targets of its batch."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from torchsure._data.alignment import Alignment, Array
 from torchsure._data.layout import Rows, to_numpy
 from torchsure._step import calls
 from torchsure._step.capturing import StepChanged
-from torchsure._step.locating import NONE, SEVERAL, TargetMap, as_real
+from torchsure._step.locating import NONE, SEVERAL, TargetMap
 from torchsure._step.meetings import Meeting, confirm_residual, is_layer
 from torchsure._step.objective import Objective
-from torchsure._step.trace import Node, Op, Trace, ancestors, descendants
+from torchsure._step.terms import add_terms, by_first_axis
+from torchsure._step.trace import Trace, ancestors, descendants
+from torchsure._step.unmixing import check_mixture
 
-Positions = NDArray[np.intp]
+_MAX_HEADS = 3
 
 
 def meetings_in(trace: Trace, objective: Objective) -> list[Meeting]:
@@ -46,9 +47,11 @@ def align(
     """
     meetings = meetings_in(trace, objective)
     maps = [_target_map(trace, rows, meeting) for meeting in meetings]
+    if rows.layout.mixture is not None:
+        check_mixture(maps[0].value, rows)
     positions = [target_map.positions() for target_map in maps]
     slopes = [
-        t.slopes(p) if m.is_residual else (1.0, True)
+        t.slopes(p) if m.is_residual else (np.ones(len(p)), True)
         for m, t, p in zip(meetings, maps, positions, strict=True)
     ]
     if own_units is None:
@@ -63,15 +66,13 @@ def align(
         own = position >= 0
         observed[position[own]] = True
         if not meeting.is_residual:
-            position = _by_first_axis(position, meeting.target.value.shape, meeting.shape)
+            position = by_first_axis(position, meeting.target.value.shape, meeting.shape)
             outputs.append((position, np.zeros(len(position)), np.ones(len(position))))
             continue
         if own_units:
             values[position[own]] = target_map.value[own]
-            gain[position[own]], slope = (
-                np.nan_to_num(1 / slope[own], posinf=0, neginf=0),
-                np.ones(len(position)),
-            )  # type: ignore[index]
+            gain[position[own]] = np.nan_to_num(1 / slope[own], posinf=0, neginf=0)
+            slope = np.ones(len(position))
         outputs.append((position, np.where(own, values[position], 0), -1 / np.where(own, slope, 1)))
     position, offset, factor = (np.concatenate(column) for column in zip(*outputs, strict=True))
     shape = rows.targets.shape
@@ -87,7 +88,7 @@ def align(
         gain.reshape(shape) if own_units else None,
     )
     if objective.terms:
-        _add_terms(alignment, trace, objective, rows, positions[0], meetings[0])
+        add_terms(alignment, trace, objective, rows, positions[0], meetings[0])
     return alignment, own_units
 
 
@@ -100,114 +101,61 @@ def used_targets(trace: Trace, objective: Objective, rows: Rows) -> NDArray[np.b
     return (used[2:] | used[SEVERAL + 2]).reshape(rows.targets.shape)
 
 
-def gaps_never_drawn(targets: Array, draws: Iterator[NDArray[np.bool_]]) -> NDArray[np.bool_]:
-    """For a loss on a random subset: the targets that stand for gaps, which no draw ever uses.
-
-    A real value that happens not to be drawn is still data. A filler recurs, or lies far from the rest.
-    """
-    values, which, counts = np.unique(targets.ravel(), return_inverse=True, return_counts=True)
-    distances = np.abs(values - np.nanmedian(targets))
-    suspect = (counts > 1) | ~(distances <= 20 * np.nanmedian(distances[which]))
-    expected = np.zeros(len(values))
-    for used in draws:
-        suspect[which[used.ravel()]] = False
-        expected += counts * used.mean()
-        if not (suspect & (expected <= 20)).any():
-            break
-    # By chance a value is missed with a probability of at most exp(−expected).
-    return (suspect & (expected > 20))[which].reshape(targets.shape)
+def reaches_network(trace: Trace, objective: Objective, rows: Rows, alignment: Alignment) -> bool:
+    """Whether the network is given target values. Other columns of the targets' own tensor are none."""
+    layout = rows.layout
+    paths = [path for path in (*layout.targets, *layout.copies) if path in objective.inputs]
+    if not paths or alignment.observed.all() or not set(paths) <= set(layout.targets):
+        return bool(paths)
+    is_target = layout.split(rows.leaves, torch.from_numpy(alignment.observed).to(rows.targets.device))
+    marks = {trace.sources[path]: is_target[path] for path in paths}
+    meetings = meetings_in(trace, objective)
+    network = ancestors(meeting.prediction for meeting in meetings)
+    for op in trace.ops:
+        marked = [node for node in op.inputs if node in marks]
+        if not marked or network.isdisjoint(op.outputs) or op.name in calls.BLANKS:
+            continue
+        if (
+            op.name not in calls.SLICES
+            or marked != op.inputs[:1]
+            or marks[marked[0]].shape != marked[0].value.shape
+        ):
+            return True
+        parts = op.run([marks[marked[0]], *(node.value for node in op.inputs[1:])])
+        marks |= {node: part for node, part in zip(op.outputs, parts, strict=True) if part.any()}
+    return any(meeting.prediction in marks for meeting in meetings)
 
 
 def _target_map(trace: Trace, rows: Rows, meeting: Meeting) -> TargetMap:
     shape = meeting.shape if meeting.is_residual else meeting.target.value.shape
-    return TargetMap(trace, rows, meeting.target, lambda value: value.expand(shape))
+    return TargetMap(trace, rows, meeting.target, shape)
 
 
 def _is_data(trace: Trace, meeting: Meeting, targets: Array) -> NDArray[np.bool_]:
     """The compared values that the loss cares about, and that the weights can move."""
     if meeting.pull is None:
         return targets != meeting.op.kwargs.get("ignore_index", np.nan)
-    is_data = meeting.pull != 0
-    network = ancestors([meeting.prediction])
-    layers = [op.outputs[0] for op in trace.ops if op.outputs[0] in network and is_layer(op)]
-    layers = layers or [node for node in network if node.op is None and node.trained]
-    last = (
-        [node for node in layers if len(descendants(trace, [node]).intersection(layers)) == 1]
-        if len(layers) < 4
-        else layers[-1:]
-    )
-    head = {node.op.name for node in descendants(trace, last) & network if node.op and node not in last}
-    if last and not head <= calls.RESHAPES:
-        # Large outputs of both signs move every value but those that a mask or an operator holds fixed.
-        generator = torch.Generator().manual_seed(0)
-        noise = {node: torch.randn(node.value.shape, generator=generator).to(node.value) for node in last}
-        with torch.no_grad():
-            up, down = (
-                trace.replay([meeting.prediction], {n: sign * value for n, value in noise.items()})[0]
-                for sign in (3, -3)
-            )
-        is_data &= ((up != down) | (up != meeting.prediction.value) | (up != meeting.target.value)).to(
-            is_data.device
-        )
+    is_data = (meeting.pull != 0) & _is_movable(trace, meeting).to(meeting.pull.device)
     pairs = len(targets) // max(is_data.numel(), 1)
     return np.repeat(is_data.cpu().numpy().ravel(), pairs)
 
 
-def _by_first_axis(position: Positions, shape: torch.Size, other: torch.Size) -> Positions:
-    """Positions for a tensor of another shape, whose first axis is the same rows."""
-    if shape == other:
-        return position
-    if not other.numel() or shape[:1] != other[:1]:
-        return np.full(other.numel(), NONE)
-    return np.repeat(position.reshape(shape[0], -1).max(axis=1), other[1:].numel())
-
-
-def _add_terms(
-    alignment: Alignment,
-    trace: Trace,
-    objective: Objective,
-    rows: Rows,
-    compared: Positions,
-    meeting: Meeting,
-) -> None:
-    ops = {op.site: op for op in trace.ops}
-    if any(term.site not in ops for term in objective.terms):
-        raise StepChanged
-    positions, weights = [], []
-    for op in (ops[term.site] for term in objective.terms):
-        node, weight = _summands(trace, op)
-        shape = node.value.shape
-        position = TargetMap(trace, rows, node).positions() if shape[:1] != meeting.shape[:1] else None
-        if position is None or (position < 0).any():
-            compared_shape = meeting.shape if meeting.is_residual else meeting.target.value.shape
-            by_axis = _by_first_axis(compared, compared_shape, shape)
-            position = by_axis if position is None else np.where(position < 0, by_axis, position)
-        positions.append(position)
-        weights.append(weight)
-    alignment.loss_position, weight = np.concatenate(positions), np.concatenate(weights)
-    # A row's loss is in the same units whether the step sums over its batch or averages.
-    cases = alignment.observed.any(axis=1).sum() if len(rows) > 1 else alignment.observed.sum()
-    is_mean = np.abs(weight).max(initial=0) * np.sqrt(cases) < 1
-    alignment.loss_weight = weight * (cases if is_mean else 1)
-
-
-def _summands(trace: Trace, op: Op) -> tuple[Node, Array]:
-    """What a call sums, and the weight that each of those values has in the loss."""
-    assert trace.loss is not None
-    node = op.inputs[0] if op.name in calls.SUMS else op.outputs[0]
-    leaf = node.value.detach().clone().requires_grad_()
-    with torch.enable_grad():
-        if op.name in calls.SUMS:
-            (loss,) = trace.replay([trace.loss], {}, operands={(op, node): leaf})
-        else:
-            (loss,) = trace.replay([trace.loss], {node: leaf})
-        (weight,) = torch.autograd.grad(loss.sum(), leaf, retain_graph=True)
-    if op.name in calls.SUMS:
-        return node, to_numpy(weight).ravel()
-    unreduced = Op(op.func, op.args, op.kwargs | {"reduction": "none"}, op.inputs, (op.name, (), 0))
-    (summands,) = unreduced.run([node.value.detach() for node in op.inputs])
-    unreduced.outputs = [Node(summands, unreduced, op.inputs, node.fields)]
-    trace.ops.append(unreduced)
-    total = float(summands.sum())
-    share = float(node.value.detach()) / total if total else 1 / max(summands.numel(), 1)
-    return unreduced.outputs[0], np.full(as_real(summands).numel(), float(weight) * share)
+def _is_movable(trace: Trace, meeting: Meeting) -> Tensor:
+    """False where a mask or an operator after the last layer pins the prediction to the target."""
+    prediction, network = meeting.prediction, ancestors([meeting.prediction])
+    layers = [op.outputs[0] for op in trace.ops if op.outputs[0] in network and is_layer(op)]
+    layers = layers or [node for node in network if node.op is None and node.trained]
+    if len(layers) > _MAX_HEADS:
+        last = layers[-1:]
+    else:
+        last = [node for node in layers if len(descendants(trace, [node]).intersection(layers)) == 1]
+    after = {node.op.name for node in descendants(trace, last) & network if node.op and node not in last}
+    if after <= calls.RESHAPES:
+        return torch.tensor(True)
+    # Large outputs of both signs move every value that can be moved.
+    generator = torch.Generator().manual_seed(0)
+    noise = {node: torch.randn(node.value.shape, generator=generator).to(node.value) for node in last}
+    with torch.no_grad():
+        (up,) = trace.replay([prediction], {node: 3 * value for node, value in noise.items()})
+        (down,) = trace.replay([prediction], {node: -3 * value for node, value in noise.items()})
+    return (up != down) | (up != prediction.value) | (up != meeting.target.value)

@@ -22,6 +22,7 @@ OTHER_LOSSES = frozenset(
 )
 PRODUCTS = frozenset({"mul", "rmul", "imul", "div", "truediv", "rdiv", "rtruediv", "xlogy"})
 SELECTIONS = frozenset({"getitem", "gather", "take_along_dim", "index_select", "masked_select"})
+SLICES = frozenset({"getitem", "split", "chunk", "tensor_split", "unbind", "narrow", "select"})
 SUMS = frozenset({"mean", "sum", "nanmean", "nansum"})
 STATISTICS = SUMS | {"std", "var", "std_mean", "var_mean", "median", "quantile", "amax", "amin", "max", "min"}
 # These take from their tensor only its shape, type or device.
@@ -94,6 +95,11 @@ def _frames() -> list[FrameType]:
     return frames
 
 
+def _own_lines() -> tuple[Any, ...]:
+    own = (frame for frame in _frames() if not frame.f_globals.get("__name__", "").startswith(_FRAMEWORKS))
+    return tuple((frame.f_code, frame.f_lineno) for frame in own)
+
+
 def is_within_forward() -> bool:
     return any(frame.f_code.co_name == "forward" for frame in _frames())
 
@@ -103,9 +109,14 @@ class Sites:
 
     def __init__(self) -> None:
         self._calls: Counter[Any] = Counter()
+        self._outer = 0
+
+    def start_here(self) -> None:
+        """For a step that ``call_step`` does not run: leave out the user's lines that led to this moment."""
+        self._outer = len(_own_lines())
 
     def next(self, name: str) -> Site:
-        own = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_FRAMEWORKS))
-        lines = tuple((frame.f_code, frame.f_lineno) for frame in own)
+        lines = _own_lines()
+        lines = lines[: len(lines) - self._outer]
         self._calls[name, lines] += 1
         return name, lines, self._calls[name, lines]

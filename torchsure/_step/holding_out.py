@@ -20,6 +20,7 @@ _REARRANGING = calls.SELECTIONS | {"view", "reshape", "squeeze", "unsqueeze", "f
 _REARRANGING |= {"view_as", "reshape_as", "expand", "expand_as", "repeat", "repeat_interleave", "tile", "get"}
 _REARRANGING |= {"t", "transpose", "permute", "movedim", "swapaxes", "flip", "roll", "narrow", "select"}
 _REARRANGING |= {"split", "chunk", "unbind", "tensor_split", "unfold", "broadcast_to"}
+_OF_LABELS = {"cross_entropy", "nll_loss"}
 _JOINING = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "column_stack", "broadcast_tensors"}
 
 
@@ -36,10 +37,14 @@ class HoldOut(TorchFunctionMode):
         self._masks = {id(target): (target, mask) for target, mask in masks}
         self._first, self._scale, self._heads = masks[0][1], scale, heads
         self._sites = Sites()
-        self._trained = {
-            id(weight): weight for weight in weights
-        }  # under vmap, requires_grad is always false
+        # Under vmap requires_grad is always false, so what comes from the weights is followed here.
+        self._trained = {id(weight): weight for weight in weights}
         self.has_met = False
+
+    def __enter__(self) -> "HoldOut":
+        self._sites.start_here()
+        super().__enter__()
+        return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = calls.name_of(func), kwargs or {}
@@ -61,7 +66,17 @@ class HoldOut(TorchFunctionMode):
                 operands[0] = tensors[0].copy_(operands[0])
         if operands is not tensors:
             args, kwargs = calls.with_tensors(args, kwargs, operands)
-        result = func(*args, **kwargs)
+        is_weighted = kwargs.get("weight") is not None and kwargs.get("reduction") == "mean"
+        if (
+            name in _OF_LABELS
+            and is_weighted
+            and trained
+            and id(args[1]) in self._masks
+            and not args[1].is_floating_point()
+        ):
+            result = self._weighted_mean(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         outputs = calls.tensors_in(result) if trained or masked else []
         if outputs and masked:
             self._carry(name, func, args, kwargs, tensors, masked, outputs)
@@ -75,6 +90,15 @@ class HoldOut(TorchFunctionMode):
                 ):
                     self._trained[id(output)] = output
         return result
+
+    def _weighted_mean(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """With class weights torch divides by the labels' total weight, in which no held-out label may count."""
+        (output, labels), ignored = args, kwargs["ignore_index"]
+        is_kept = (labels != ignored) & ~self._masks[id(labels)][1]
+        total = (kwargs["weight"][labels * is_kept] * is_kept).sum()
+        losses = func(output, labels, **kwargs | {"reduction": "none"})
+        # The output's gradient is already scaled up for the rows that are held out.
+        return (losses * is_kept).sum() / (self._scale * total).clamp(min=1e-12)
 
     def _meet(self, output: Tensor, masked: list[Tensor], is_compared: bool) -> Tensor:
         """``output`` is computed by the network. One that carries a mask has been gated already."""

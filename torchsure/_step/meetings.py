@@ -17,6 +17,11 @@ from torchsure._step import calls
 from torchsure._step.trace import Node, Op, Trace, ancestors, descendants
 from torchsure.errors import UnsupportedSetupError
 
+_SCALING = calls.PRODUCTS | {"gaussian_nll_loss", "matmul", "bmm", "einsum", "cholesky_solve"}
+_SCALING |= {"linalg_solve", "linalg_solve_triangular"}
+_MIXING = {"logsumexp", "logaddexp"}
+_MIN_HELD_SAMPLE = 256  # a held tensor that the step repeats, as it does a scale, is data if it is this large
+
 
 @dataclass(eq=False)
 class Meeting:
@@ -105,15 +110,16 @@ def confirm_residual(trace: Trace, meeting: Meeting) -> bool:
 
 
 def is_scaled_by_network(trace: Trace, meetings: list[Meeting]) -> bool:
-    """Whether a second output, such as a variance, weighs the residuals."""
+    """Whether a second output, such as a variance or a mixture's shares, weighs the residuals."""
     after = descendants(trace, [node for meeting in meetings for node in meeting.op.outputs])
     predictions = {meeting.prediction for meeting in meetings}
     assert trace.loss is not None
-    return any(
+    later = [(node.op.name, node.parents) for node in ancestors([trace.loss]) & after if node.op is not None]
+    return any(name in _MIXING for name, _ in later) or any(
         other.trained and other.fields and other not in after and other not in predictions
-        for node in ancestors([trace.loss]) & after
-        if node.op is not None and node.op.name in calls.PRODUCTS | {"gaussian_nll_loss"}
-        for other in node.parents
+        for name, parents in later
+        if name in _SCALING
+        for other in parents
     )
 
 
@@ -163,8 +169,9 @@ def _target_fields(trace: Trace, meeting: Meeting) -> tuple[int, list[Path]]:
     """The fields that could be this meeting's target, and how far down the list of likely cases that is."""
     target, inputs = meeting.target, meeting.prediction.fields
     values = {path: trace.sources[path].value for path in target.fields}
+    least = min(target.value.numel(), _MIN_HELD_SAMPLE)
     # A field of two values beside another is a mask, and a small tensor of the module's is a scale.
-    fields = [p for p, value in values.items() if not is_held(p) or value.numel() >= target.value.numel() > 1]
+    fields = [p for p, value in values.items() if not is_held(p) or value.numel() >= least > 1]
     fields = [p for p in fields if len(fields) == 1 or not _is_two_valued(values[p])] or fields
     if target.trained:
         fields = [path for path in fields if path not in inputs]

@@ -1,6 +1,7 @@
 """What a step's loss is made of, in a form that holds for every batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torchsure._data.layout import Rows
 from torchsure._data.trees import Path
 from torchsure._step import calls
 from torchsure._step.calls import Site
-from torchsure._step.locating import SEVERAL, TargetMap
-from torchsure._step.meetings import Meeting, is_scaled_by_network
+from torchsure._step.locating import SEVERAL, Positions, TargetMap
+from torchsure._step.meetings import Meeting, is_layer, is_scaled_by_network
 from torchsure._step.trace import Node, Op, Trace, ancestors, descendants
 from torchsure.errors import UnsupportedSetupError
+
+_MIN_PAIRED = 8  # with fewer rows, a square shape may be chance
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Objective:
     has_moving_target: bool
     """Whether a part of the network's output is taken from the targets before they meet the rest."""
     differentiates: bool
+    sites: frozenset[Site] = field(compare=False)
+    """Every call that could have been a comparison. A batch that makes other such calls is read on its own."""
+
+
+def comparing_sites(trace: Trace) -> frozenset[Site]:
+    return frozenset(op.site for op in trace.ops if op.name in calls.DIFFERENCES | calls.OTHER_LOSSES)
 
 
 def targets_among(trace: Trace, meetings: list[Meeting], fields: list[Path]) -> list[Path]:
@@ -68,27 +77,15 @@ def targets_among(trace: Trace, meetings: list[Meeting], fields: list[Path]) -> 
 
 
 def objective_of(trace: Trace, meetings: list[Meeting], rows: Rows) -> Objective:
-    positions = {
-        m: TargetMap(trace, rows, m.target, lambda value, m=m: value.expand(m.shape)).positions()  # type: ignore[misc]
-        for m in meetings
-        if m.is_residual
-    }
+    positions = {m: TargetMap(trace, rows, m.target, m.shape).positions() for m in meetings if m.is_residual}
     pure = [m for m in meetings if m not in positions or (positions[m] >= 0).any()]
     mixes = not pure or any((positions[m] == SEVERAL).any() for m in pure if m in positions)
     meetings = pure or meetings
     is_squared = all(m.is_symmetric for m in meetings) and not is_scaled_by_network(trace, meetings)
     is_regression = all(m.is_residual for m in meetings)
     if is_regression and not mixes:
-        # Of several predictions of one target, as with deep supervision, the one that counts most is meant.
-        counts, kept = np.zeros(rows.targets.numel() + 2, dtype=int), []
-        for meeting in sorted(meetings[::-1], key=_weight_in_loss, reverse=True):
-            own = np.bincount(positions[meeting] + 2, minlength=len(counts))
-            repeats = any(_same_values(meeting.prediction, other.prediction) for other in kept)
-            if (own[2:] > 0)[counts[2:] == 0].any() or not (is_squared or repeats):
-                counts += own
-                kept.append(meeting)
-        meetings = [meeting for meeting in meetings if meeting in kept]
-        is_regression = is_squared or counts[2:].max() <= 1
+        meetings, most_predictions = _main_meetings(meetings, positions, rows.targets.numel(), is_squared)
+        is_regression = is_squared or most_predictions <= 1
     comparisons = tuple(
         Comparison(m.op.site, m.op.inputs.index(m.prediction), m.op.inputs.index(m.target), m.is_residual)
         for m in meetings
@@ -105,7 +102,27 @@ def objective_of(trace: Trace, meetings: list[Meeting], rows: Rows) -> Objective
         mixes,
         any(m.target.trained for m in meetings),
         trace.differentiates,
+        comparing_sites(trace),
     )
+
+
+def _main_meetings(
+    meetings: list[Meeting], positions: dict[Meeting, Positions], size: int, is_squared: bool
+) -> tuple[list[Meeting], int]:
+    """Drop the lesser predictions of a target, as in deep supervision, but keep each of several quantiles.
+
+    Also returns the most predictions that any target is left with.
+    """
+    counts = np.zeros(size, dtype=np.intp)
+    kept: list[Meeting] = []
+    for meeting in sorted(meetings[::-1], key=_weight_in_loss, reverse=True):
+        position = positions[meeting]
+        own = np.bincount(position[position >= 0], minlength=size)
+        repeats = any(_same_values(meeting.prediction, other.prediction) for other in kept)
+        if own[counts == 0].any() or not (is_squared or repeats):
+            counts += own
+            kept.append(meeting)
+    return [meeting for meeting in meetings if meeting in kept], int(counts.max())
 
 
 def _reach(prediction: Node, rows: Rows) -> list[Path]:
@@ -125,12 +142,30 @@ def _terms(trace: Trace, meetings: list[Meeting], rows: Rows) -> tuple[Term, ...
         if of_rows and _sums_rows(op) and op.inputs[0] not in summed:
             terms.append(Term(op.site, op.outputs[0] in with_target))
             summed |= descendants(trace, op.outputs)
-    if not any(term.uses_target for term in terms):
+    if not any(term.uses_target for term in terms) or _pairs_rows(trace, len(rows)):
         raise UnsupportedSetupError(
-            f"The loss on {trees.name(rows.layout.targets[0])} is not a mean or a sum over rows, so a held-out "
-            "row has no loss of its own. Compute one loss for each row, and return their mean."
+            f"The loss on {trees.name(rows.layout.targets[0])} is not a mean or a sum of each row's own loss, so "
+            "a held-out row cannot be scored. Compute one loss for each row from that row alone, and return "
+            "their mean."
         )
     return tuple(terms)
+
+
+def _pairs_rows(trace: Trace, count: int) -> bool:
+    """Whether the loss sets each row's output against every other's, as ranking and Cox's likelihood do."""
+    assert trace.loss is not None
+    live = ancestors([trace.loss])
+    for op in takewhile(lambda op: not is_layer(op), reversed(trace.ops)):
+        output = op.outputs[0]
+        if output in live and output.trained and output.fields:
+            from_vectors = all(node.value.numel() == count for node in op.inputs if node.trained)
+            by_comparing = any(node.selectors and not node.fields for node in op.inputs)
+            is_square = output.value.shape == (count, count) and count >= _MIN_PAIRED and from_vectors
+            if op.name == "logcumsumexp" or (
+                is_square and (by_comparing or all(n.trained for n in op.inputs))
+            ):
+                return True
+    return False
 
 
 def _sums_rows(op: Op) -> bool:

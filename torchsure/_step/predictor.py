@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from torchsure._data import trees
 from torchsure._data.layout import Rows, is_held
-from torchsure._data.trees import Path
+from torchsure._data.trees import Leaves, Path
 from torchsure._step.calls import Site
 from torchsure._step.calming import Calm
 from torchsure._step.capturing import Capture, flat
@@ -53,20 +54,25 @@ class NetworkCall:
     """A ``predict_fn`` that calls the module, or its only network if it has no ``forward``, on some fields."""
 
     inputs: tuple[Path, ...]
+    held: Leaves = field(default_factory=dict, compare=False)
 
     @classmethod
-    def on(cls, inputs: tuple[Path, ...], batch: Any, module: nn.Module) -> "NetworkCall":
+    def on(cls, inputs: tuple[Path, ...], batch: Any, module: nn.Module, held: Leaves) -> "NetworkCall":
         """Of the fields that the step's prediction depends on, those that ``forward`` takes."""
         fields = list(dict.fromkeys(path[:1] for path in inputs if not is_held(path)))
+        if not fields:
+            # An image prior's code is the largest tensor that reaches the network, bar its frozen weights.
+            fields = sorted(filter(is_held, inputs), key=lambda path: -held[path].numel())[:1]
         parameters = inspect.signature(_network(module).forward).parameters.values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         if isinstance(batch, Mapping) and (by_name := [(name,) for name in names if (name,) in fields]):
             return cls(tuple(by_name))
         takes_any = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        return cls(tuple(fields if takes_any else fields[: len(names)]))
+        return cls(tuple(fields if takes_any else fields[: len(names)]), held)
 
     def __call__(self, module: nn.Module, batch: Any) -> Any:
-        return _network(module)(*(trees.fetch(batch, path) for path in self.inputs))
+        inputs = [self.held[path] if is_held(path) else trees.fetch(batch, path) for path in self.inputs]
+        return _network(module)(*inputs)
 
     def __str__(self) -> str:
         return f"module({', '.join(map(trees.name, self.inputs))})"
@@ -84,17 +90,17 @@ class Predictor:
     """The call whose result the step keeps a running average of, and the name of that average."""
 
     def outputs(
-        self, step: Callable[[Any], Any], module: nn.Module, batch: Any, rows: Rows, average: Tensor | None
+        self, step: Callable[..., Any], module: nn.Module, batch: Any, rows: Rows, average: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
         """The flat outputs that an ``Alignment`` interprets, and the targets as the loss got them."""
         replacements = {} if self.averaged is None or average is None else {self.averaged[0]: average}
-        capture = Capture(self.objective, replacements)
+        capture = Capture(rows.objective or self.objective, replacements)
         with torch.set_grad_enabled(self.objective.differentiates):
             if self.call is not None and not self.objective.terms:
                 return self.called(module, batch, rows).reshape(-1), []
             called = None if self.call is None else self.called(module, trees.cloned(batch), rows)
             with self.mode.context():
-                outputs, terms = capture.run(step, batch)
+                outputs, terms = capture.run(partial(step, batch_idx=rows.batch_idx), batch)
         return flat([*(outputs if called is None else [called]), *terms]).detach(), capture.targets
 
     def called(self, module: nn.Module, batch: Any, rows: Rows) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from torchsure._data.trees import Path
@@ -87,8 +88,14 @@ class Trace(TorchFunctionMode):
             self._nodes[id(tensor)] = node  # as_subclass makes a new object without telling any mode
             self._kept.append(tensor)
         if node is None:
-            # With a history that we did not see, it comes from a script or a custom function of the weights.
-            node = self._nodes[id(tensor)] = Node(tensor, from_weights=tensor.grad_fn is not None)
+            # With a history that we did not see, it comes from a script of the weights.
+            is_scripted = tensor.grad_fn is not None and not isinstance(tensor.grad_fn, BackwardCFunction)
+            node = self._nodes[id(tensor)] = Node(tensor, from_weights=is_scripted)
+        if isinstance(tensor.grad_fn, BackwardCFunction) and not node.from_weights:
+            # A custom function has done its work outside torch, as a CT projector may. Autograd knows its inputs.
+            earlier = [function for function, _ in tensor.grad_fn.next_functions if function is not None]
+            inputs = [other for other in self._nodes.values() if other.value.grad_fn in earlier]
+            node.from_weights, node.fields = True, _fields_of(inputs)
         node.trained = node.from_weights and tensor.requires_grad
         return node
 
@@ -125,7 +132,7 @@ class Trace(TorchFunctionMode):
         elif op.name == "broadcast_tensors":
             parents = [parents[number]]
         data = [] if tensor.dtype == torch.bool else parents[:1] if op.name in calls.SELECTIONS else parents
-        fields = tuple(dict.fromkeys(path for parent in data for path in parent.fields))
+        fields = _fields_of(data)
         reached = dict.fromkeys(path for parent in parents for path in (*parent.fields, *parent.selectors))
         selectors = tuple(path for path in reached if path not in fields)
         from_weights = any(parent.from_weights for parent in parents)
@@ -150,14 +157,17 @@ class Trace(TorchFunctionMode):
         values, operands = dict(changed), operands or {}
         needed = {node.op for node in ancestors(wanted)}
         for op in self.ops:
-            if (
-                op in needed
-                and any(n in values or (op, n) in operands for n in op.inputs)
-                and not constant(op)
-            ):
+            is_affected = op in needed and any(n in values or (op, n) in operands for n in op.inputs)
+            # A gradient cannot be taken again from values that have no history.
+            if is_affected and op.func is not torch.autograd.grad and not constant(op):
                 inputs = [operands.get((op, n), values.get(n, n.value)) for n in op.inputs]
-                values = dict(zip(op.outputs, op.run(inputs), strict=True)) | values
+                for node, value in zip(op.outputs, op.run(inputs), strict=True):
+                    values.setdefault(node, value)
         return [values.get(node, node.value) for node in wanted]
+
+
+def _fields_of(nodes: list[Node]) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(path for node in nodes for path in node.fields))
 
 
 def _memory(tensor: Tensor) -> Any:
