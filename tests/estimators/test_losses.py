@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.cases import Regressor, adam, fit, loader, mlp, same_weights, table
-from tests.estimators.cases import fold_refits, optimism
+from tests.cases import Regressor, adam, fit, loader, mlp, momentum, same_weights, table
+from tests.estimators.cases import fold_refits, in_row_order, optimism
 from tests.oracles import assert_df_matches_refit
 from torchsure import SUREEarlyStopping, SUREMonitor
 
@@ -36,6 +36,19 @@ def quantiles(output, y):
     return sum(pinball(y - output[:, k], level) for k, level in enumerate((0.1, 0.5, 0.9))) / 3
 
 
+def correlated_gaussian(output, y):
+    scale = torch.diag_embed(F.softplus(output[:, 2:]) + 0.3)
+    return -torch.distributions.MultivariateNormal(output[:, :2], scale_tril=scale).log_prob(y).mean()
+
+
+def mixture(output, y):
+    return -(output[:, :2].log_softmax(1) - (y[:, None] - output[:, 2:]).square() / 2).logsumexp(1).mean()
+
+
+def weighted_classes(output, y):
+    return F.cross_entropy(output, y, weight=output.new_tensor([1, 4, 0.5]))
+
+
 # The loss, the network's outputs, the targets, and whether df has a meaning.
 LOSSES = {
     "gaussian": (gaussian, 2, Y, True),
@@ -44,6 +57,9 @@ LOSSES = {
     "one quantile": (lambda output, y: pinball(y - output, 0.9), 1, Y, True),
     "three quantiles": (quantiles, 3, Y, False),
     "poisson": (F.poisson_nll_loss, 1, COUNTS, False),
+    "poisson as two means": (lambda output, y: output.exp().mean() - (y * output).mean(), 1, COUNTS, False),
+    "mixture": (mixture, 4, Y, False),
+    "smoothed labels": (lambda output, y: F.cross_entropy(output, y, label_smoothing=0.1), 3, CLASSES, False),
     "three classes": (F.cross_entropy, 3, CLASSES, False),
     "two classes": (F.binary_cross_entropy_with_logits, 1, (Y > 0).float(), False),
 }
@@ -72,6 +88,26 @@ def test_the_first_reading_is_that_of_real_refits(name, vectorize):
         assert np.isfinite(reading["df"])
     else:
         assert np.isnan([reading["df"], reading["risk"], reading["train_mse"]]).all()
+
+
+def test_a_likelihood_with_a_covariance_is_not_a_squared_error():
+    y = X[:, :2] + Y[:, None]
+    monitor = SUREMonitor(num_probes=1)
+    module = Regressor(lambda: mlp(inputs=30, outputs=4), loss=correlated_gaussian)
+    fit(module, loader(X, y, batch_size=20), monitor, epochs=1)
+    assert monitor.history["train_loss"][0] == pytest.approx(module.loss(module(X), y).item(), rel=1e-4)
+
+
+def test_class_weights_are_normalised_over_the_rows_that_a_twin_keeps(vectorize):
+    def make():
+        return Regressor(lambda: mlp(inputs=30, outputs=3), momentum, weighted_classes)
+
+    monitor = SUREMonitor(vectorize=vectorize)
+    fit(make(), loader(X, CLASSES, batch_size=20, shuffle=False), monitor, epochs=2)
+    predictions = in_row_order(monitor.held_out, "predictions")
+    for held, refit in fold_refits(make, X, CLASSES, monitor.held_out, 20, 2):
+        assert predictions[held] == pytest.approx(refit(X[held]).numpy(), abs=1e-5)
+    assert monitor.path == ("vectorized" if vectorize else "general"), monitor.path_reason
 
 
 @pytest.mark.parametrize("name", ["gaussian", "one quantile"])

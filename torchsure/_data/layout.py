@@ -70,6 +70,8 @@ class Layout:
         self.is_picked_by_batch = False
         """Whether each batch selects some of the held targets."""
         self.mixture: Mixture | None = None
+        self.input_slices: frozenset[Any] = frozenset()
+        """Where the step cuts the network's inputs out of a tensor that also holds targets."""
         self.fillers: list[float] = []
         """Values that stand for a gap. The step finds gaps by them, so twins must get them unchanged."""
         self.identity = RowIdentity([], self.one_row)

@@ -30,7 +30,8 @@ _OUTLYING = 20  # median absolute deviations
 
 def used_by(trials: Trials, predictor: Predictor, rows: Rows, **options: Any) -> Mask:
     """The targets that one run of the step trains on. ``options`` are those of ``Trials.trace``."""
-    trace = trials.trace(rows.batch, predictor.mode, **{"batch_idx": rows.batch_idx} | options)
+    options.setdefault("batch_idx", rows.batch_idx)
+    trace = trials.trace(rows.batch, predictor.mode, **options)
     try:
         return used_targets(trace, predictor.objective, rows)
     except StepChanged:

@@ -100,9 +100,8 @@ class Curriculum:
             (leaves[path], mask[..., 0] if leaves[path].is_complex() else mask)
             for path, mask in masks.items()
         ]
-        return HoldOut(
-            pairs, scale, [term.site for term in self.objective.terms if not term.uses_target], [*weights]
-        )
+        heads = [term.site for term in self.objective.terms if not term.uses_target]
+        return HoldOut(pairs, scale, heads, [*weights], self.census.layout.input_slices)
 
     def tasks(self, rows: Rows) -> Tasks:
         parts = [Tasks(rows.targets[None]), *(estimator.tasks(rows) for estimator in self.estimators)]

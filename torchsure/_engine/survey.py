@@ -23,7 +23,7 @@ from torchsure._engine.trials import Trials
 from torchsure._engine.twins import Twins
 from torchsure._engine.work import work_of
 from torchsure._settings import Settings
-from torchsure._step.aligning import reaches_network
+from torchsure._step.input_slices import input_slices
 from torchsure._step.predictor import Predictor
 from torchsure.errors import UnsupportedSetupError
 
@@ -37,6 +37,8 @@ class Survey:
     """Finds the target and the prediction, and then reads the training set once."""
 
     census: Census
+    alignment: Alignment
+    """That of the first batch."""
     sees_targets: bool
     """Whether the network takes the noisy targets as an input, as a denoiser does."""
     ignores_batch: bool
@@ -61,7 +63,8 @@ class Survey:
                 self.predictor = replace(self.predictor, averaged=(average.site, average.name))
             trace = self.trials.trace(self.first.batch, self.predictor.mode, batch_idx=self.first.batch_idx)
             self.work = work_of(trace, twins)
-            self.sees_targets = reaches_network(trace, self.predictor.objective, self.first, self.alignment)
+            slices = input_slices(trace, self.predictor.objective, self.first, self.alignment)
+            self.sees_targets, self.layout.input_slices = slices is None, slices or frozenset()
             self._first_outputs = self._outputs(self.first, self.alignment)
 
     @property
@@ -112,8 +115,8 @@ class Survey:
             alignment = self.align(self.first)
             has_changed = self.predictor != before or not alignment.is_close_to(self.alignment)
             if has_changed:
-                self.alignment = alignment
                 self.census.realign()
+                self.alignment = alignment
         return has_changed
 
     def align(self, rows: Rows) -> Alignment:

@@ -101,31 +101,6 @@ def used_targets(trace: Trace, objective: Objective, rows: Rows) -> NDArray[np.b
     return (used[2:] | used[SEVERAL + 2]).reshape(rows.targets.shape)
 
 
-def reaches_network(trace: Trace, objective: Objective, rows: Rows, alignment: Alignment) -> bool:
-    """Whether the network is given target values. Other columns of the targets' own tensor are none."""
-    layout = rows.layout
-    paths = [path for path in (*layout.targets, *layout.copies) if path in objective.inputs]
-    if not paths or alignment.observed.all() or not set(paths) <= set(layout.targets):
-        return bool(paths)
-    is_target = layout.split(rows.leaves, torch.from_numpy(alignment.observed).to(rows.targets.device))
-    marks = {trace.sources[path]: is_target[path] for path in paths}
-    meetings = meetings_in(trace, objective)
-    network = ancestors(meeting.prediction for meeting in meetings)
-    for op in trace.ops:
-        marked = [node for node in op.inputs if node in marks]
-        if not marked or network.isdisjoint(op.outputs) or op.name in calls.BLANKS:
-            continue
-        if (
-            op.name not in calls.SLICES
-            or marked != op.inputs[:1]
-            or marks[marked[0]].shape != marked[0].value.shape
-        ):
-            return True
-        parts = op.run([marks[marked[0]], *(node.value for node in op.inputs[1:])])
-        marks |= {node: part for node, part in zip(op.outputs, parts, strict=True) if part.any()}
-    return any(meeting.prediction in marks for meeting in meetings)
-
-
 def _target_map(trace: Trace, rows: Rows, meeting: Meeting) -> TargetMap:
     shape = meeting.shape if meeting.is_residual else meeting.target.value.shape
     return TargetMap(trace, rows, meeting.target, shape)

@@ -28,7 +28,7 @@ STATISTICS = SUMS | {"std", "var", "std_mean", "var_mean", "median", "quantile",
 # These take from their tensor only its shape, type or device.
 BLANKS = frozenset(
     {f"{kind}_like" for kind in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}
-    | {"new_zeros", "new_ones", "new_full", "new_empty"}
+    | {"new_zeros", "new_ones", "new_full", "new_empty", "new_tensor", "new"}
 )
 # And these do so from all but their first.
 LIKE_ANOTHER = frozenset({"view_as", "reshape_as", "expand_as", "type_as", "to"})

@@ -31,12 +31,16 @@ class HoldOut(TorchFunctionMode):
         scale: Tensor,
         heads: Collection[Site],
         weights: list[Tensor],
+        input_slices: Collection[tuple[Site, int]] = (),
     ) -> None:
-        """``masks`` pairs each target tensor with its held-out values. ``heads`` sum outputs without a target."""
+        """``masks`` pairs each target tensor with its held-out values. ``heads`` sum outputs without a target.
+
+        ``input_slices`` are cut from a target tensor but hold no target, so no mask travels with them.
+        """
         super().__init__()
         self._masks = {id(target): (target, mask) for target, mask in masks}
         self._first, self._scale, self._heads = masks[0][1], scale, heads
-        self._sites = Sites()
+        self._sites, self._input_slices = Sites(), input_slices
         # Under vmap requires_grad is always false, so what comes from the weights is followed here.
         self._trained = {id(weight): weight for weight in weights}
         self.has_met = False
@@ -56,12 +60,11 @@ class HoldOut(TorchFunctionMode):
         if self._heads and name in calls.SUMS and self._sites.next(name) in self._heads:
             operands = [self._gated(tensors[0], self._first, None)]
         elif masked and trained and name not in _JOINING:
-            operands = [
-                self._meet(t, masked, name in calls.DIFFERENCES and n < 2)
-                if any(t is u for u in trained)
-                else t
-                for n, t in enumerate(tensors)
-            ]
+            operands = list(tensors)
+            for number, tensor in enumerate(tensors):
+                if any(tensor is other for other in trained):
+                    is_compared = name in calls.DIFFERENCES and number < 2
+                    operands[number] = self._meet(tensor, masked, is_compared)
             if calls.is_in_place(func) and operands[0] is not tensors[0]:
                 operands[0] = tensors[0].copy_(operands[0])
         if operands is not tensors:
@@ -80,16 +83,21 @@ class HoldOut(TorchFunctionMode):
         outputs = calls.tensors_in(result) if trained or masked else []
         if outputs and masked:
             self._carry(name, func, args, kwargs, tensors, masked, outputs)
+        if self._input_slices and name in calls.SLICES:
+            site = self._sites.next(name)
+            for number, output in enumerate(outputs):
+                if (site, number) in self._input_slices:
+                    self._masks.pop(id(output), None)
         if trained and name != "detach" and torch.is_grad_enabled():
-            sources = [[t] for t in tensors] if name == "broadcast_tensors" else [trained] * len(outputs)
-            for output, parents in zip(outputs, sources, strict=False):
-                if (
-                    output.is_floating_point()
-                    and not output.requires_grad
-                    and any(p is t for p in parents for t in trained)
-                ):
-                    self._trained[id(output)] = output
+            self._follow_weights(name, tensors, trained, outputs)
         return result
+
+    def _follow_weights(
+        self, name: str, tensors: list[Tensor], trained: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        if name == "broadcast_tensors":  # each result comes from one argument alone
+            outputs = [out for out, t in zip(outputs, tensors, strict=True) if any(t is u for u in trained)]
+        self._trained |= {id(t): t for t in outputs if t.is_floating_point() and not t.requires_grad}
 
     def _weighted_mean(self, func: Any, args: Any, kwargs: Any) -> Tensor:
         """With class weights torch divides by the labels' total weight, in which no held-out label may count."""

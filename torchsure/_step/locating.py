@@ -110,7 +110,7 @@ class TargetMap:
         targets = self._rows.targets
         for moved in (targets + self._step_size(), 2 * targets):
             left, full = (np.nansum(np.abs(self.at(moved, whole) - self.value)) for whole in (True, False))
-            if left < 0.1 * full:
+            if left < 0.01 * full:
                 return True
         return False
 
