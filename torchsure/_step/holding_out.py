@@ -20,6 +20,7 @@ _REARRANGING = calls.SELECTIONS | {"view", "reshape", "squeeze", "unsqueeze", "f
 _REARRANGING |= {"view_as", "reshape_as", "expand", "expand_as", "repeat", "repeat_interleave", "tile", "get"}
 _REARRANGING |= {"t", "transpose", "permute", "movedim", "swapaxes", "flip", "roll", "narrow", "select"}
 _REARRANGING |= {"split", "chunk", "unbind", "tensor_split", "unfold", "broadcast_to"}
+_OF_LABELS = {"cross_entropy", "nll_loss"}
 _JOINING = {"cat", "concat", "concatenate", "stack", "hstack", "vstack", "column_stack", "broadcast_tensors"}
 
 
@@ -30,16 +31,24 @@ class HoldOut(TorchFunctionMode):
         scale: Tensor,
         heads: Collection[Site],
         weights: list[Tensor],
+        input_slices: Collection[tuple[Site, int]] = (),
     ) -> None:
-        """``masks`` pairs each target tensor with its held-out values. ``heads`` sum outputs without a target."""
+        """``masks`` pairs each target tensor with its held-out values. ``heads`` sum outputs without a target.
+
+        ``input_slices`` are cut from a target tensor but hold no target, so no mask travels with them.
+        """
         super().__init__()
         self._masks = {id(target): (target, mask) for target, mask in masks}
         self._first, self._scale, self._heads = masks[0][1], scale, heads
-        self._sites = Sites()
-        self._trained = {
-            id(weight): weight for weight in weights
-        }  # under vmap, requires_grad is always false
+        self._sites, self._input_slices = Sites(), input_slices
+        # Under vmap requires_grad is always false, so what comes from the weights is followed here.
+        self._trained = {id(weight): weight for weight in weights}
         self.has_met = False
+
+    def __enter__(self) -> "HoldOut":
+        self._sites.start_here()
+        super().__enter__()
+        return self
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = calls.name_of(func), kwargs or {}
@@ -51,30 +60,53 @@ class HoldOut(TorchFunctionMode):
         if self._heads and name in calls.SUMS and self._sites.next(name) in self._heads:
             operands = [self._gated(tensors[0], self._first, None)]
         elif masked and trained and name not in _JOINING:
-            operands = [
-                self._meet(t, masked, name in calls.DIFFERENCES and n < 2)
-                if any(t is u for u in trained)
-                else t
-                for n, t in enumerate(tensors)
-            ]
+            operands = list(tensors)
+            for number, tensor in enumerate(tensors):
+                if any(tensor is other for other in trained):
+                    is_compared = name in calls.DIFFERENCES and number < 2
+                    operands[number] = self._meet(tensor, masked, is_compared)
             if calls.is_in_place(func) and operands[0] is not tensors[0]:
                 operands[0] = tensors[0].copy_(operands[0])
         if operands is not tensors:
             args, kwargs = calls.with_tensors(args, kwargs, operands)
-        result = func(*args, **kwargs)
+        is_weighted = kwargs.get("weight") is not None and kwargs.get("reduction") == "mean"
+        if (
+            name in _OF_LABELS
+            and is_weighted
+            and trained
+            and id(args[1]) in self._masks
+            and not args[1].is_floating_point()
+        ):
+            result = self._weighted_mean(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
         outputs = calls.tensors_in(result) if trained or masked else []
         if outputs and masked:
             self._carry(name, func, args, kwargs, tensors, masked, outputs)
+        if self._input_slices and name in calls.SLICES:
+            site = self._sites.next(name)
+            for number, output in enumerate(outputs):
+                if (site, number) in self._input_slices:
+                    self._masks.pop(id(output), None)
         if trained and name != "detach" and torch.is_grad_enabled():
-            sources = [[t] for t in tensors] if name == "broadcast_tensors" else [trained] * len(outputs)
-            for output, parents in zip(outputs, sources, strict=False):
-                if (
-                    output.is_floating_point()
-                    and not output.requires_grad
-                    and any(p is t for p in parents for t in trained)
-                ):
-                    self._trained[id(output)] = output
+            self._follow_weights(name, tensors, trained, outputs)
         return result
+
+    def _follow_weights(
+        self, name: str, tensors: list[Tensor], trained: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        if name == "broadcast_tensors":  # each result comes from one argument alone
+            outputs = [out for out, t in zip(outputs, tensors, strict=True) if any(t is u for u in trained)]
+        self._trained |= {id(t): t for t in outputs if t.is_floating_point() and not t.requires_grad}
+
+    def _weighted_mean(self, func: Any, args: Any, kwargs: Any) -> Tensor:
+        """With class weights torch divides by the labels' total weight, in which no held-out label may count."""
+        (output, labels), ignored = args, kwargs["ignore_index"]
+        is_kept = (labels != ignored) & ~self._masks[id(labels)][1]
+        total = (kwargs["weight"][labels * is_kept] * is_kept).sum()
+        losses = func(output, labels, **kwargs | {"reduction": "none"})
+        # The output's gradient is already scaled up for the rows that are held out.
+        return (losses * is_kept).sum() / (self._scale * total).clamp(min=1e-12)
 
     def _meet(self, output: Tensor, masked: list[Tensor], is_compared: bool) -> Tensor:
         """``output`` is computed by the network. One that carries a mask has been gated already."""
