@@ -20,9 +20,10 @@ from torchsure._engine.target_watch import TargetWatch
 from torchsure._engine.trials import TRAINING
 from torchsure._engine.twins import Twins
 from torchsure._engine.weights import Slot, all_slots, trained_slots
-from torchsure._isolation.places import MISSING, HeldTensor, Namespace
+from torchsure._isolation.places import MISSING, Namespace
 from torchsure._isolation.randomness import RandomState
 from torchsure._isolation.state import Changes, Snapshot, differences
+from torchsure._isolation.tensors import HeldTensor
 from torchsure.errors import UnsupportedSetupError, changed_outside_step
 
 

@@ -28,6 +28,8 @@ class InTurn:
                 try:
                     if twins.lanes[number].alive:
                         self._step(number, step)
+                except UnsupportedSetupError:
+                    raise
                 except Exception as error:
                     # On several ranks the others are already waiting for this twin's gradient.
                     if not self._has_stepped or not number or twins.learner.ranks.size > 1:

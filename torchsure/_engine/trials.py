@@ -11,8 +11,9 @@ from torchsure._data.layout import HELD
 from torchsure._data.trees import Leaves, Path
 from torchsure._engine.learner import Moment
 from torchsure._engine.twins import Twins
-from torchsure._isolation.places import Generator, HeldTensor
+from torchsure._isolation.places import Generator
 from torchsure._isolation.randomness import RandomState, seeded
+from torchsure._isolation.tensors import HeldTensor
 from torchsure._step.predictor import Mode
 from torchsure._step.trace import Trace
 
@@ -37,7 +38,7 @@ class Trials:
         for place in snapshot:
             tensor = place.holder
             is_data = (
-                isinstance(place, HeldTensor) and not isinstance(tensor, nn.Parameter) and tensor.numel() > 1
+                type(place) is HeldTensor and not isinstance(tensor, nn.Parameter) and tensor.numel() > 1
             )
             if is_data and id(tensor) not in known:
                 self.held[HELD, names.get(place, ""), f"_{len(self.held)}"] = tensor

@@ -114,7 +114,7 @@ class Twins:
     ) -> None:
         """Turn the model into this lane, with the Python state of ``snapshot``, or else of the present."""
         self._swap_back()
-        self._scene = self._scene_of(snapshot)
+        self._scene = self.state.for_twins(self._scene_of(snapshot))
         states.restore(self._scene)
         states.apply(lane.assigned)
         for parameter, requires_grad, _ in self._parameters:

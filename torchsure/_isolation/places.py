@@ -2,30 +2,33 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from operator import is_
 from types import CellType
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from torchsure._isolation.randomness import same_state
 
 MISSING: Any = object()
 """Stands for a name that is not bound."""
 
-_SAMPLE_SIZE = 512
-_BIT_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 class Place:
     """One mutable object, its ``holder``. What ``read`` returns never changes afterwards."""
 
+    is_edited = False
+    """For a container: whether more has been seen done to it than adding entries."""
+
     def __init__(self, holder: Any) -> None:
         self.holder = holder
+
+    @property
+    def identity(self) -> int:
+        """What it is known by when it is met again."""
+        return id(self.holder)
 
     def read(self) -> Any:
         raise NotImplementedError
@@ -51,7 +54,11 @@ class Namespace(Place):
         return len(self.holder) == len(contents) and all(map(is_, self.holder.values(), contents.values()))
 
     def write(self, contents: dict[Any, Any]) -> None:
-        for key in self.read().keys() - contents.keys():
+        present = self.read()
+        self.is_edited |= not all(map(is_, present.values(), contents.values()))
+        # A name that was removed must get its old position back.
+        in_order = all(map(is_, present, contents))
+        for key in present.keys() - contents.keys() if in_order else present:
             self.assign(key, MISSING)
         for key, value in contents.items():
             self.assign(key, value)
@@ -73,6 +80,10 @@ class Variables(Namespace):
         super().__init__(holder)
         self.names, self._space = tuple(names), vars(holder) if isinstance(holder, type) else holder
 
+    @property
+    def identity(self) -> int:
+        return hash((id(self.holder), *self.names))
+
     def read(self) -> dict[Any, Any]:
         return {name: self._space.get(name, MISSING) for name in self.names}
 
@@ -80,10 +91,36 @@ class Variables(Namespace):
         return all(self._space.get(name, MISSING) is value for name, value in contents.items())
 
     def assign(self, key: Any, value: Any) -> None:
-        if isinstance(self.holder, type):
-            setattr(self.holder, key, value)
-        else:
+        if not isinstance(self.holder, type):
             super().assign(key, value)
+        elif value is not MISSING:
+            setattr(self.holder, key, value)
+        elif key in self._space:
+            delattr(self.holder, key)
+
+
+class Slots(Namespace):
+    """The attributes that an object keeps in ``__slots__``, which are given by their descriptors."""
+
+    def __init__(self, holder: Any, slots: dict[str, Any]) -> None:
+        super().__init__(holder)
+        self._slots = slots
+
+    def read(self) -> dict[Any, Any]:
+        values = dict.fromkeys(self._slots, MISSING)
+        for name, slot in self._slots.items():
+            with suppress(AttributeError):
+                values[name] = slot.__get__(self.holder)
+        return values
+
+    def holds(self, contents: dict[Any, Any]) -> bool:
+        return all(map(is_, self.read().values(), contents.values()))
+
+    def assign(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            self._slots[key].__set__(self.holder, value)
+        elif self.read()[key] is not MISSING:
+            self._slots[key].__delete__(self.holder)
 
 
 class Cell(Namespace):
@@ -129,6 +166,7 @@ class Collection(Place):
         return len(self.holder) == len(contents) and all(map(is_, self.holder, contents))
 
     def write(self, contents: list[Any]) -> None:
+        self.is_edited |= not all(map(is_, self.holder, contents))
         self.holder.clear()
         (self.holder.extend if isinstance(self.holder, list | deque) else self.holder.update)(contents)
 
@@ -139,12 +177,34 @@ class Collection(Place):
 class Log(Place):
     """A list or dict too long to copy at each step. What twins add to it is taken off again."""
 
+    def __init__(self, holder: list[Any] | dict[Any, Any]) -> None:
+        super().__init__(holder)
+        self._whole = Collection(holder) if isinstance(holder, list) else Namespace(holder)
+        self._copy: Any = None
+
+    @contextmanager
+    def copied(self) -> Iterator[None]:
+        """Within this, any other edit is noticed and undone as well."""
+        self._copy = self._whole.read()
+        try:
+            yield
+        finally:
+            self._copy = None
+
     def read(self) -> int:
         return len(self.holder)
 
+    def holds(self, contents: int) -> bool:
+        return len(self.holder) == contents and (self._copy is None or self._whole.holds(self._copy))
+
     def write(self, contents: int) -> None:
+        if self._copy is not None:
+            self.is_edited |= len(self.holder) < contents
+            self._whole.write(self._copy)
+            self.is_edited |= self._whole.is_edited
+        remove_last = self.holder.pop if isinstance(self.holder, list) else self.holder.popitem
         while len(self.holder) > contents:
-            self.holder.pop() if isinstance(self.holder, list) else self.holder.popitem()
+            remove_last()
 
 
 class Array(Place):
@@ -174,60 +234,3 @@ class Generator(Place):
             self.holder.set_state(contents)
 
 
-@dataclass(eq=False)
-class TensorValue:
-    """``copy`` is None for a large tensor that has never been seen to change, which is then stored only once."""
-
-    copy: Tensor | None
-    sample: Tensor
-
-
-class HeldTensor(Place):
-    """A tensor that may be changed in place.
-
-    Its version counter shows most changes. Those made through ``.data`` show in a sample of its values, which
-    off the CPU is compared only when ``thorough``, because that waits for the device.
-    """
-
-    def __init__(self, holder: Tensor, copied: bool) -> None:
-        super().__init__(holder)
-        self.copied, self.thorough = copied, holder.is_cpu
-        self._note(self._value())
-
-    def read(self) -> TensorValue:
-        if not self.holds(self._known):
-            self.copied = True
-            self._note(self._value())
-        return self._known
-
-    def holds(self, contents: TensorValue) -> bool:
-        unchanged = contents is self._known and self._stamp == (self.holder._version, self.holder.data_ptr())
-        return unchanged and (not self.thorough or torch.equal(self._sample, contents.sample))
-
-    def write(self, contents: TensorValue) -> None:
-        if contents.copy is None:
-            return
-        if contents.copy.shape == self.holder.shape and contents.copy.dtype == self.holder.dtype:
-            self.holder.data.copy_(contents.copy)
-        else:
-            self.holder.data = contents.copy.clone()
-        self._note(contents)
-
-    def _value(self) -> TensorValue:
-        return TensorValue(
-            self.holder.as_subclass(Tensor).detach().clone() if self.copied else None,
-            _sample(self.holder).clone(),
-        )
-
-    def _note(self, contents: TensorValue) -> None:
-        self._known, self._sample = contents, _sample(self.holder)
-        self._stamp = (self.holder._version, self.holder.data_ptr())
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    """A view of evenly spaced values, as integers so that NaN equals itself."""
-    data = tensor.data.as_subclass(Tensor)
-    data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
-    while not data.is_contiguous():
-        data = data[0]
-    return data.view(-1).view(_BIT_TYPES[data.element_size()])[:: data.numel() // _SAMPLE_SIZE | 1]

@@ -1,15 +1,17 @@
 """Snapshots of all the Python state that a step can reach, to rewind it for a twin and put it back afterwards."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
 
-from torchsure._isolation.places import MISSING, HeldTensor, Log, Namespace, Place
-from torchsure._isolation.reachable import Explorer, identity
+from torchsure._isolation.places import MISSING, Collection, Log, Namespace, Place
+from torchsure._isolation.reachable import Explorer, member_name
+from torchsure._isolation.stand_ins import stand_in
+from torchsure._isolation.tensors import HeldTensor
 
 Snapshot = dict[Place, Any]
 """What each place held at one moment."""
@@ -33,6 +35,7 @@ class PythonState:
         self._roots, self._owned, self._into_data = roots, owned, into_data
         self._latest: Snapshot = {}
         self.names: dict[Place, str] = {}
+        self._needs_stand_ins = False
         self.explore()
 
     def explore(self) -> Snapshot:
@@ -42,6 +45,7 @@ class PythonState:
         for name, root in self._roots().items():
             explorer.explore(root, name)
         self.names = explorer.names
+        self._needs_stand_ins |= explorer.needs_stand_ins
         return self._remember(explorer.found)
 
     def capture(self) -> Snapshot:
@@ -57,32 +61,40 @@ class PythonState:
             before = {id(member) for _, member in place.members(self._latest[place])}
             for key, member in place.members(contents):
                 if id(member) not in before:
-                    explorer.explore(member, f"{self.names[place]}.{key}".lstrip("."), depth=1)
+                    explorer.explore(member, member_name(self.names[place], key), depth=1)
             self._growth += not isinstance(place, Namespace | HeldTensor)
         self._growth += len(explorer.found)
         if self._growth > _MAX_GROWTH:
             return self.explore()
         self.names = explorer.names | self.names
+        self._needs_stand_ins |= explorer.needs_stand_ins
         return self._remember(self._latest | changed | explorer.found)
 
     @contextmanager
     def thoroughly(self, copying: bool = False) -> Iterator[None]:
         """Compare tensors by value on any device. ``copying`` can also undo changes to large held data."""
-        tensors = [place for place in self._latest if isinstance(place, HeldTensor)]
-        spared = [p for p in tensors if copying and not p.copied and not isinstance(p.holder, nn.Parameter)]
-        values = [(place.read(), place.holder._version) for place in spared]
-        for place, (value, _) in zip(spared, values, strict=True):
-            value.copy = place.holder.as_subclass(Tensor).detach().clone()
-        for place in tensors:
-            place.thorough = True
-        try:
+        logs = [place for place in self._latest if copying and isinstance(place, Log)]
+        with ExitStack() as stack:
+            for place in self._latest:
+                if isinstance(place, HeldTensor):
+                    stack.enter_context(place.inspected(copying))
+            for log in logs:
+                stack.enter_context(log.copied())
             yield
-        finally:
-            for place in tensors:
-                place.thorough = place.holder.is_cpu
-            for place, (value, version) in zip(spared, values, strict=True):
-                place.copied |= place.holder._version != version
-                value.copy = value.copy if place.copied else None
+        if any(log.is_edited for log in logs):
+            self.explore()  # from now on they are copied whole
+
+    def for_twins(self, snapshot: Snapshot) -> Snapshot:
+        """With a stand-in for each thing that could not be put back after a twin had used it."""
+        if not self._needs_stand_ins:
+            return snapshot
+        return {place: self._with_stand_ins(place, contents) for place, contents in snapshot.items()}
+
+    def _with_stand_ins(self, place: Place, contents: Any) -> Any:
+        name = self.names.get(place, "")
+        if isinstance(place, Namespace):
+            return {key: stand_in(value, member_name(name, key)) for key, value in contents.items()}
+        return [stand_in(value, name) for value in contents] if isinstance(place, Collection) else contents
 
     def _explorer(self) -> Explorer:
         owned = self._owned()
@@ -91,11 +103,10 @@ class PythonState:
         def watch(tensor: Tensor) -> Place:
             small = tensor.nbytes <= min(_MAX_COPIED_BYTES, self._budget)
             self._budget -= tensor.nbytes * small
-            # A frozen weight shaped like a trained one may be its average, which a hook is about to move.
-            mirrors = isinstance(tensor, nn.Parameter) and tensor.shape in shapes
-            return HeldTensor(tensor, small or mirrors)
+            # What is shaped like a trained weight may be its average or momentum, and so about to move.
+            return HeldTensor(tensor, small or tensor.shape in shapes)
 
-        return Explorer({identity(place): place for place in self._latest}, owned, watch, self._into_data)
+        return Explorer({place.identity: place for place in self._latest}, owned, watch, self._into_data)
 
     def _remember(self, snapshot: Snapshot) -> Snapshot:
         # Most places are plain dicts, which are compared all at once.

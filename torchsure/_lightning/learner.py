@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from torchsure._data.loading import TrainingSet
 from torchsure._engine.learner import Average, Clipping, Moment
+from torchsure._isolation.code import mentions
 from torchsure._lightning import earlier, outsiders
 from torchsure._lightning.averaging import Averager
 from torchsure._lightning.packages import is_lightning, overrides, package_of
@@ -24,13 +25,11 @@ _STEP_HOOKS = (
     "optimizer_zero_grad",
     "on_before_backward",
     "backward",
-)
-_STEP_HOOKS += (
     "on_after_backward",
     "on_before_optimizer_step",
     "configure_gradient_clipping",
     "optimizer_step",
-)  # type: ignore[assignment]
+)
 
 
 class LightningLearner:
@@ -70,7 +69,11 @@ class LightningLearner:
         # Lightning steps the schedulers itself, unless the module does.
         schedulers = [] if self.module.automatic_optimization else self._trainer.lr_scheduler_configs
         others = [*self.optimizers, getattr(self._trainer.precision_plugin, "scaler", None)]
-        return {"": self.module, "trainer": (*others, *(config.scheduler for config in schedulers))}
+        roots = {"": self.module, "trainer": (*others, *(config.scheduler for config in schedulers))}
+        # A data module may hold much, and watching it takes time at every step.
+        if self._trainer.datamodule is not None and mentions(type(self.module), "datamodule"):
+            roots["datamodule"] = vars(self._trainer.datamodule)
+        return roots
 
     def training_set(self) -> TrainingSet:
         trainer, loader = self._trainer, self._trainer.train_dataloader
