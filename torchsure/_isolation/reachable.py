@@ -134,7 +134,7 @@ class Explorer:
 
     def _place(self, kind: Callable[..., Place], holder: Any, *arguments: Any) -> Place:
         known = self._known.get(id(holder))
-        return known if type(known) is kind else kind(holder, *arguments)
+        return known if known is not None and type(known) is kind else kind(holder, *arguments)
 
     def _enter(self, place: Place, name: str, depth: int, skip: Any = (), limit: int = _MAX_ENTERED) -> None:
         self._seen[id(place.holder)] = place.holder
@@ -179,6 +179,10 @@ class Explorer:
             if (key := (id(holder), name)) not in self._seen:
                 self._seen[key] = holder
                 self._enter(self._known.get(hash(key)) or places.Variables(holder, [name]), "", depth)
+
+
+def may_hold_state(value: Any) -> bool:
+    return type(value) not in _PLAIN and not (isinstance(value, Tensor) and value.grad_fn is not None)
 
 
 def member_name(name: str, key: Any) -> str:
