@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchsure._data import trees
 from torchsure._data.loading import TrainingSet
 from torchsure._engine.learner import Average, Clipping, Moment
 from torchsure._engine.weights import optimized
@@ -30,7 +31,7 @@ class PlainLoop:
         self.module, self.optimizers, self.clipping = model, [optimizer], clipping
         self._loader, self._loss_fn = loader, loss_fn
         self.ranks = Ranks(0, 1, optimizer.param_groups[0]["params"][0].device)
-        self.prepare_batch: Callable[[Any], Any] = lambda batch: batch
+        self.prepare_batch: Callable[[Any], Any] = self._on_device
         """What the user's loop does to the loader's batch before the step, such as moving it to the device."""
 
     def roots(self) -> dict[str, Any]:
@@ -70,14 +71,14 @@ class PlainLoop:
                 losses.append(loss.detach())
                 if self.clipping is not None:
                     clip = nn.utils.clip_grad_norm_ if self.clipping.by_norm else nn.utils.clip_grad_value_
-                    clip(optimized(self), self.clipping.limit)  # type: ignore[operator]
+                    clip(optimized(self), self.clipping.limit)
             return loss
 
-        self.optimizers[0].step(closure) if optimizes else closure()  # type: ignore[arg-type]
+        self.optimizers[0].step(closure)  # type: ignore[arg-type]
         return losses[0] if losses else None
 
     def obstacle(self) -> str | None:
-        return None
+        return "autocast rounds differently when stacked" if self.rounds_coarsely else None
 
     def is_disturbed_between_steps(self) -> bool:
         return True
@@ -90,3 +91,10 @@ class PlainLoop:
 
     def earlier_state(self, is_wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
         return None
+
+    def _on_device(self, batch: Any) -> Any:
+        leaves = trees.flatten(batch)
+        moved = {
+            path: leaf.to(self.ranks.device) for path, leaf in leaves.items() if isinstance(leaf, Tensor)
+        }
+        return trees.rebuild(batch, leaves | moved)

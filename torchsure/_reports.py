@@ -1,5 +1,7 @@
 """The attributes through which the callbacks and the tracker show a run."""
 
+import textwrap
+
 from torchsure._engine.results import Results
 from torchsure.held_out import HeldOut
 from torchsure.history import History, Leverages
@@ -43,6 +45,11 @@ class Readings:
     def summary(self) -> str:
         """The finished run in plain words."""
         return self._latest().summary
+
+    def _print_summary(self) -> None:
+        print(
+            textwrap.fill(f"torchsure: {self.summary}", 100, break_long_words=False, break_on_hyphens=False)
+        )
 
 
 class Choices(Readings):

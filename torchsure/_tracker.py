@@ -1,7 +1,6 @@
 """The same readings and choice as the callbacks give, in a plain PyTorch loop."""
 
 import copy
-import textwrap
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -72,7 +71,8 @@ class SURETracker(Choices):
         expected |= {"loader": hasattr(loader, "__iter__"), "loss_fn": callable(loss_fn)}
         if wrong := [name for name, fits in expected.items() if not fits]:
             raise ValueError(
-                f"Pass a module, its optimiser, a loader and a function; {' and '.join(wrong)} is none of these."
+                f"SURETracker got the wrong kind of {' and '.join(wrong)}. Pass a module, its optimiser, a loader "
+                "and a function, in that order."
             )
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise ValueError(
@@ -84,10 +84,8 @@ class SURETracker(Choices):
             )
         limit = non_negative("gradient_clip_val", gradient_clip_val or 0)
         clipping = Clipping(limit, gradient_clip_algorithm == "norm") if limit else None
-        self.settings, self._stop = (
-            Settings.from_arguments(**arguments),
-            StopSettings(patience, restore_best, min_delta),
-        )
+        self.settings = Settings.from_arguments(**arguments)
+        self._stop = StopSettings(patience, restore_best, min_delta)
         self.verbose = flag("verbose", verbose)
         self._loop, self._writer = PlainLoop(model, optimizer, loader, loss_fn, clipping), writer
         self._board: Board | None = None
@@ -122,7 +120,7 @@ class SURETracker(Choices):
 
     def restore_best(self) -> None:
         """End the run: put the best weights back, and write the summary. More steps would go on from there."""
-        if self._run is None and self._results.run is None:
+        if not self._moment.global_step:
             raise ValueError(
                 "There is nothing to restore before the first step. Call step(batch) in the loop."
             )
@@ -133,14 +131,11 @@ class SURETracker(Choices):
         if self._writer is not None:
             if self.history.num_readings > count:
                 self._publish(run)
-            (self._board or Board(self._writer, run.schedule.unit)).conclude(self.history, self.summary)
+            board = self._board or Board(self._writer, run.schedule.unit)
+            board.conclude(self.history, self.summary)
         self._results, self._run = run.set_aside(self._moment), None
         if self.verbose:
-            print(
-                textwrap.fill(
-                    f"torchsure: {self.summary}", 100, break_long_words=False, break_on_hyphens=False
-                )
-            )
+            self._print_summary()
 
     def state_dict(self) -> dict[str, Any]:
         """Save it beside the model's and the optimiser's. It holds only tensors and plain values."""
@@ -190,8 +185,7 @@ def _placing_like(stepped: Any) -> Callable[[Any], Any]:
 
     def place(batch: Any) -> Any:
         leaves = trees.flatten(batch)
-        return trees.rebuild(
-            batch, leaves | {path: leaves[path].to(*like[path]) for path in like.keys() & leaves.keys()}
-        )
+        placed = {path: torch.as_tensor(leaves[path]).to(*like[path]) for path in like.keys() & leaves.keys()}
+        return trees.rebuild(batch, leaves | placed)
 
     return place

@@ -9,5 +9,6 @@ def changed_outside_step(what: str) -> UnsupportedSetupError:
     return UnsupportedSetupError(
         f"Something other than the optimiser and the module's training hooks changed {what}, as pruning, "
         "weight averaging or a callback that edits weights would. The twins cannot follow that, so df would "
-        "be wrong. Remove it, or move a constraint into the module's on_train_batch_end."
+        "be wrong. Remove it, or move a constraint into the module's on_train_batch_end or, in a plain loop, "
+        "into optimizer.register_step_post_hook."
     )

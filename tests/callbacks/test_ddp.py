@@ -27,19 +27,32 @@ def assert_as_on_one_process(result, case):
     single = ddp_script.run(case, "auto")
     assert result["epochs"] == single["epochs"]
     assert result["epochs"][1] is not None
-    assert result["path"] == case
-    assert np.array(result["history"]) == pytest.approx(np.array(single["history"]), rel=1e-3, abs=1e-4)
+    assert result["path"] == case.removeprefix("groups, ")
+    assert result["held_out"] == pytest.approx(single["held_out"], abs=1e-3)
+    expected = np.array(single["history"])
+    assert np.array(result["history"]) == pytest.approx(expected, rel=1e-3, abs=1e-4, nan_ok=True)
     assert result["leverages"] == pytest.approx(single["leverages"], abs=1e-3)
     assert result["train_mse"] == pytest.approx(single["train_mse"], rel=1e-4)
 
 
+def assert_withdrawn_on_both(first, second):
+    assert first == second
+    assert len(first["warned"]) == 1
+    assert first["known"][0]
+    assert first["known"][2:] == [False, False]
+    assert first["best"] is None
+    assert first["plain"]
+
+
 def test_launched():
-    first, second = launch("ddp", *ddp_script.CASES, "shuffled")
+    first, second = launch("ddp", *ddp_script.CASES, *ddp_script.TROUBLES, "shuffled")
+    for case in ddp_script.TROUBLES:
+        assert_withdrawn_on_both(first[case], second[case])
     assert first["shuffled"]["same"]
     assert first["shuffled"]["rows"] == 101
     assert_within_error(first["shuffled"]["history"], 21)
-    for case in ("vectorized", "general"):
-        assert first[case] == second[case]
+    for case in ("vectorized", "general", "groups, vectorized", "groups, general"):
+        np.testing.assert_equal(first[case], second[case])
         assert_as_on_one_process(first[case], case)
     # Batch norm sees other batches than on one process, but the reading is of the first rank's model.
     result = first["batch norm"]

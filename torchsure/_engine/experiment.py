@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchsure._data import trees
-from torchsure._engine import provenance, snapshots
+from torchsure._engine import provenance, resuming, snapshots
 from torchsure._engine.assembling import assemble
 from torchsure._engine.averaging import Averages
 from torchsure._engine.following import Follower, HookCall
@@ -18,25 +17,22 @@ from torchsure._engine.learner import Learner, Moment
 from torchsure._engine.lockstep import Lockstep
 from torchsure._engine.planning import obstacle_to_stacking
 from torchsure._engine.provenance import LEDGER, Trail
-from torchsure._engine.readout import Readout
+from torchsure._engine.rechecking import RecheckedReadout
 from torchsure._engine.survey import Survey
 from torchsure._engine.twins import Twins
-from torchsure._estimators.base import Reading
+from torchsure._estimators.base import Reading, Tally
 from torchsure._estimators.folds import Folds
 from torchsure._estimators.probes import Probes
 from torchsure._estimators.score import stopping_score
 from torchsure._isolation.randomness import RandomState
 from torchsure._settings import Settings
-from torchsure._step.capturing import StepChanged
-from torchsure.errors import UnsupportedSetupError
-
-_RECHECK_FACTOR = 8
 
 
 class Experiment:
     """It is made before the module's first hook, and prepared at the first step, when all that a step needs is there."""
 
     lockstep: Lockstep
+    _initial_weights: int | None
 
     def __init__(
         self, learner: Learner, settings: Settings, saved: dict[str, Any] | None, global_step: int
@@ -50,14 +46,12 @@ class Experiment:
         self.follower, self._averages = Follower(self.twins), Averages(self.twins)
         self.is_prepared = self.resumed = False
         """``resumed`` says that this continues the saved run's epochs, and not merely its weights."""
-        self._readings, self._next_recheck = 0, 1
 
     def announce(self, name: str, run: Callable[[Any, Any], Any], moment: Moment, after_step: bool) -> None:
         """Note a hook of the module's that the loop is about to call."""
         step = self.lockstep.latest if after_step else None
-        self.follower.pending.append(
-            HookCall(name, run, moment, RandomState(self.twins.device), self.twins.state.capture(), step)
-        )
+        random, state = RandomState(self.twins.device), self.twins.state.capture()
+        self.follower.pending.append(HookCall(name, run, moment, random, state, step))
 
     def prepare(self, moment: Moment, initial: dict[int, Tensor] | None = None) -> None:
         """``initial`` holds the weights by their tensors' ids, if the model has already taken its first step."""
@@ -69,14 +63,11 @@ class Experiment:
         self._models_dependence = saved is None or saved["models_dependence"]
         self.census = census = survey.take_census(self._models_dependence)
         self._keys = np.unique(census.roll.keys)
-        if saved is not None and not (
-            moment.global_step or provenance.overlaps(saved["sample_keys"], self._keys)
-        ):
+        if saved and not moment.global_step and not provenance.overlaps(saved["sample_keys"], self._keys):
             saved = None  # the weights so far have spent nothing on these rows
             self._start_from_model({})
-        if saved is None and any(
-            provenance.overlaps(trail.sample_keys, self._keys) for trail in self._trails
-        ):
+        was_trained = any(provenance.overlaps(trail.sample_keys, self._keys) for trail in self._trails)
+        if saved is None and was_trained:
             raise provenance.already_trained()
         self._assemble(saved)
         self._names = [name for name, tensor in twins.model_tensors().items() if tensor.requires_grad]
@@ -85,12 +76,11 @@ class Experiment:
         sample_keys = torch.from_numpy(self._keys[: provenance.SAMPLE_KEYS].view(np.int64).copy())
         LEDGER.trails.append(Trail(sample_keys, self._names, first, first))
         self._trail = LEDGER.trails[-1]
-        obstacle = learner.ranks.gather(
-            obstacle_to_stacking(learner, self.settings, survey, len(twins.lanes) - 1)
-        )[0]
+        own_obstacle = obstacle_to_stacking(learner, self.settings, survey, len(twins.lanes) - 1)
+        obstacle = learner.ranks.gather(own_obstacle)[0]
         self.lockstep = Lockstep(self.follower, self._averages, survey, self.curriculum, obstacle)
         self.lockstep.audited_up_to = moment.global_step
-        self._readout = Readout(survey, self.curriculum)
+        self._readout = RecheckedReadout(survey, self.curriculum, self.lockstep)
         if saved is not None:
             self._load(saved, moment)
         self.starts_fitted = saved is None and survey.explained_share() > 0.5
@@ -103,44 +93,17 @@ class Experiment:
     def read(self, moment: Moment, tick: int) -> Reading:
         """The metrics of the weights as the user would get them now. If the model has diverged, there are none."""
         lockstep, lanes = self.lockstep, self.twins.lanes
-        lockstep.settle(moment)
-        self._readings += 1
-        if not all(
-            stack[0].isfinite().all()
-            for name in self._names
-            if (stack := self.twins.tensors.get(name)) is not None
-        ):
+        with self.learner.ranks.together():
+            lockstep.settle(moment)
+            tensors = self._averages.delivered()
+        if not torch.stack([self.twins.tensors[name][0].isfinite().all() for name in self._names]).all():
             return Reading()
-        tallies, broken = self._tally(moment)
-        if self._readings == 1:
-            with self.survey.backstage(moment):
-                self.learner.ranks.all_or_none(self.survey.check_equal_rows)
+        tallies, broken = self._readout.tally(tensors, moment)
         self._trail.last = provenance.sample([self.twins.tensors[name][0] for name in self._names])
         if broken[0]:
             return Reading()
-        lockstep.retire(
-            {int(number): "went to NaN" for number in np.flatnonzero(broken) if lanes[number].alive}
-        )
-        reading, objective = Reading(), self.survey.predictor.objective
-        for estimator, tally in zip(self.curriculum.estimators, tallies, strict=True):
-            own = estimator.read(
-                tally, np.array([lane.alive for lane in lanes[self.curriculum.lanes[estimator.name]]]), tick
-            )
-            reading.metrics |= own.metrics
-            reading.details |= own.details
-        if "held_out" in reading.details:
-            reading.details["held_out"] = replace(
-                reading.details["held_out"], predicts_targets=objective.is_regression
-            )
-        metrics = reading.metrics
-        metrics.setdefault("train_loss", metrics.get("train_mse", math.nan))
-        sure_applies = (
-            not objective.terms
-            and self.census.roll.groups is None
-            and not (self.folds and self.folds.cases.in_time)
-        )
-        metrics["smoothed_risk"] = stopping_score(metrics, sure_applies)
-        reading.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        lockstep.retire({n: "went to NaN" for n, lane in enumerate(lanes) if broken[n] and lane.alive})
+        reading = self._combine(tallies, tick)
         if self.probes is not None and (scale := self.probes.wanted_scale) < self.probes.scale:
             snapshots.shrink(lockstep, self.curriculum.lanes["probes"], scale / self.probes.scale)
             self.probes.scale = scale
@@ -157,19 +120,14 @@ class Experiment:
     def go_back(self, snapshot: dict[str, Any]) -> None:
         snapshots.go_back(self.lockstep, self.completed(snapshot)["tensors"])
         if self.probes is not None and self.scale != snapshot["scale"]:
-            snapshots.shrink(
-                self.lockstep,
-                self.curriculum.lanes["probes"],
-                self.scale / snapshot["scale"],
-                optimizers_too=False,
-            )
+            ratio = self.scale / snapshot["scale"]
+            snapshots.shrink(self.lockstep, self.curriculum.lanes["probes"], ratio, optimizers_too=False)
         self.follower.changes()
 
     def completed(self, snapshot: dict[str, Any]) -> dict[str, Any]:
         """With the weights that were still frozen when it was taken."""
-        return snapshot | {
-            "tensors": {name: value[None] for name, value in self.twins.origins.items()} | snapshot["tensors"]
-        }
+        frozen = {name: value[None] for name, value in self.twins.origins.items()}
+        return snapshot | {"tensors": frozen | snapshot["tensors"]}
 
     def estimator_states(self) -> dict[str, Any]:
         return {estimator.name: estimator.state_dict() for estimator in self.curriculum.estimators}
@@ -187,11 +145,8 @@ class Experiment:
         checksums = [self.checksum()]
         if (average := self.learner.average()) is not None and self._averages.tensors:
             # Such a checkpoint's state_dict holds the average.
-            checksums.append(
-                provenance.fingerprint(
-                    average.tensors[name] for name in self._names if name in average.tensors
-                )
-            )
+            averaged = [average.tensors[name] for name in self._names if name in average.tensors]
+            checksums.append(provenance.fingerprint(averaged))
         self._trail.checksums.update(checksums)
         return {
             "identity": self._identity,
@@ -206,6 +161,22 @@ class Experiment:
             "estimators": self.estimator_states(),
             "twins": snapshots.save(self.lockstep),
         }
+
+    def _combine(self, tallies: list[Tally], tick: int) -> Reading:
+        metrics: dict[str, float] = {}
+        details: dict[str, Any] = {}
+        for estimator, tally in zip(self.curriculum.estimators, tallies, strict=True):
+            lanes = self.twins.lanes[self.curriculum.lanes[estimator.name]]
+            own = estimator.read(tally, np.array([lane.alive for lane in lanes]), tick)
+            metrics |= own.metrics
+            details |= own.details
+        objective = self.survey.predictor.objective
+        if "held_out" in details:
+            details["held_out"] = replace(details["held_out"], predicts_targets=objective.is_regression)
+        metrics.setdefault("train_loss", metrics.get("train_mse", math.nan))
+        rows_are_linked = self.census.roll.groups is not None or (self.folds and self.folds.cases.in_time)
+        metrics["smoothed_risk"] = stopping_score(metrics, not (objective.terms or rows_are_linked))
+        return Reading({name: value for name, value in metrics.items() if math.isfinite(value)}, details)
 
     def _start_from_model(self, initial: dict[int, Tensor]) -> None:
         """What the hooks have done so far is the same for every twin."""
@@ -226,35 +197,14 @@ class Experiment:
     def _assemble(self, saved: dict[str, Any] | None) -> None:
         settings = self.settings
         if saved is not None:
-            had = saved["identity"]
-            folds = (
-                had["folds"]
-                if settings.folds is None and (had["folds"] or settings.fields.groups is None)
-                else settings.folds
-            )
-            settings = replace(
-                settings, num_probes=settings.num_probes or had["num_probes"] or None, folds=folds
-            )
+            settings = resuming.with_saved_twins(settings, saved["identity"])
         self.curriculum, plan = assemble(self.survey, settings, self._models_dependence)
         estimators = self.curriculum.estimators
         self.probes = next((estimator for estimator in estimators if isinstance(estimator, Probes)), None)
         self.folds = next((estimator for estimator in estimators if isinstance(estimator, Folds)), None)
-        self._identity = {
-            "noise_std": settings.noise_std if settings.fields.error_bars is None else "error bars",
-            "noise_gain": settings.noise_gain,
-            "noise_correlation": settings.noise_correlation,
-            "num_probes": plan.num_probes,
-            "folds": plan.num_folds,
-            "seed": settings.seed,
-            "training set": [self.census.size, int(self._keys.sum())],
-        }
-        if different := [
-            name for name, value in self._identity.items() if saved and saved["identity"][name] != value
-        ]:
-            raise UnsupportedSetupError(
-                f"The twins were trained with another {' and '.join(different)}, so they cannot go on. "
-                "Use the same arguments and data as before, or train from the start."
-            )
+        self._identity = resuming.identity_of(settings, plan, [self.census.size, int(self._keys.sum())])
+        if saved is not None:
+            resuming.check_same(self._identity, saved["identity"])
         self.twins.grow(self.curriculum.num_twins)
 
     def _load(self, saved: dict[str, Any], moment: Moment) -> None:
@@ -270,36 +220,3 @@ class Experiment:
         self.twins.origins |= {
             name: t[0].cpu().clone() for name, t in self.twins.tensors.items() if name not in own["tensors"]
         }
-
-    def _tally(self, moment: Moment) -> Any:
-        """A step that would skip its batch at this moment is read as it was when it last took one."""
-        latest, tensors = self.lockstep.latest_with_loss, self._averages.delivered()
-        moments = [moment] if latest is None else [replace(moment, batch_idx=latest.batch_idx), latest]
-        is_due = self._readings >= self._next_recheck
-        self._next_recheck *= _RECHECK_FACTOR if is_due else 1
-        for at in moments:
-            for rechecks in (True,) if is_due else (False, True):
-                try:
-                    if rechecks:
-                        self.learner.ranks.all_or_none(lambda at=at: self._recheck(at))  # type: ignore[misc]
-                    return self._readout.tally(tensors, at, self.lockstep.is_stacked)
-                except (StepChanged, UnsupportedSetupError) as error:
-                    failure = error
-        if isinstance(failure, UnsupportedSetupError):
-            raise failure
-        raise UnsupportedSetupError(
-            "The step computes its loss on other lines for different batches, or from state that changes at "
-            f"every call, so {trees.name(self.census.layout.targets[0])} cannot be followed to it. Compute the "
-            "loss in one place."
-        )
-
-    def _recheck(self, moment: Moment) -> None:
-        had_terms = bool(self.survey.predictor.objective.terms)
-        self._readout.forget(tapes_too=self.survey.recheck(moment))
-        objective = self.curriculum.objective = self.survey.predictor.objective
-        if objective.is_regression != (self.probes is not None):
-            raise UnsupportedSetupError(
-                "The step has changed to another kind of loss. Train each stage in a fit of its own."
-            )
-        if self.folds is not None and bool(objective.terms) != had_terms:
-            self.folds.forget()

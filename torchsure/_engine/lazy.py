@@ -12,7 +12,8 @@ from torchsure.errors import UnsupportedSetupError
 
 class LazyStart:
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._values = learner, {}  # type: ignore[var-annotated]
+        self._learner = learner
+        self._values: dict[int, Tensor] = {}
         self.random = RandomState(learner.ranks.device)
         """The streams once the last layer has drawn its weights, which is as near as twins can come."""
         self._handles = []

@@ -202,7 +202,8 @@ class Lockstep:
                 self._take(step, model if step is steps[-1] else None)
                 self.averages.update(step.averaged)
             with torch.no_grad():
-                torch._foreach_copy_(list(twins.of_lane(0).values()), [model[name] for name in twins.tensors])
+                for name, stack in twins.tensors.items():
+                    stack[0].copy_(model[name])
 
     @torch.no_grad()
     def _take_up_model(self) -> None:

@@ -9,6 +9,7 @@ from torchsure._engine.twins import Twins
 from torchsure.errors import UnsupportedSetupError
 
 _COPIES = 5  # the weight, its gradient, two optimiser moments, and the best epoch's weight
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUPS = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
@@ -42,7 +43,7 @@ def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = [psutil.virtual_memory().available, *_within_container(Path("/sys/fs/cgroup"))]
+    free = [psutil.virtual_memory().available, *_within_container(_CGROUP_ROOT)]
     if device.type == "mps":
         free.append(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:

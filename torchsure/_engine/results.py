@@ -40,6 +40,13 @@ class Results:
     withdrawn: str | None = None
     """Why the twins were given up, if they were."""
 
+    def withdraw(self, cause: str, audited_up_to: int) -> None:
+        """Blank the readings after this optimiser step, and the choice."""
+        history = self.history
+        history.table[history["step"] > audited_up_to, 1 : COLUMNS.index("step")] = np.nan
+        history.best_epoch = history.best_step = None
+        self.withdrawn, self.best_weights, self.details = cause, None, {}
+
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain values, so that a checkpoint loads weights-only and without torchsure."""
         history = {
@@ -53,6 +60,7 @@ class Results:
 
     @classmethod
     def from_state_dict(cls, stored: dict[str, Any]) -> "Results":
+        state: dict[str, Any]
         if stored.get("version") == 1:
             state = from_version_1(stored)
         elif stored.get("version") == STATE_VERSION:
@@ -70,7 +78,8 @@ class Results:
             *(state["history"][key] for key in ("columns", "best_epoch", "best_step"))
         )
         details = {name: _DETAILS[name](**fields) for name, fields in state["details"].items()}
-        return cls(**state | {"history": history, "details": details})
+        state.update(history=history, details=details)
+        return cls(**state)
 
 
 def _encoded(node: Any) -> Any:
@@ -85,7 +94,6 @@ def _decoded(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     if "bytes" in node:
-        return (
-            np.frombuffer(node["bytes"].cpu().numpy().tobytes(), node["dtype"]).reshape(node["shape"]).copy()
-        )
+        data = node["bytes"].cpu().numpy().tobytes()
+        return np.frombuffer(data, node["dtype"]).reshape(node["shape"]).copy()
     return {key: _decoded(value) for key, value in node.items()}

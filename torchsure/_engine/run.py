@@ -4,10 +4,9 @@ Before the first reading a problem is raised. After it the run must not be lost,
 with one warning, and training goes on without them.
 """
 
-import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from torchsure._data import trees
 from torchsure._engine import summary
 from torchsure._engine.choice import Choice, has_diverged, is_scored
 from torchsure._engine.experiment import Experiment
+from torchsure._engine.guard import Guard
 from torchsure._engine.lazy import LazyStart
 from torchsure._engine.learner import Learner, Moment
 from torchsure._engine.provenance import LEDGER
@@ -24,7 +24,6 @@ from torchsure._engine.weights import has_lazy_weights
 from torchsure._isolation.signals import signals_deferred
 from torchsure._settings import Settings, StopSettings
 from torchsure.errors import UnsupportedSetupError
-from torchsure.history import COLUMNS, History
 
 
 class Run:
@@ -47,6 +46,7 @@ class Run:
         self._experiment: Experiment | None = None
         self._lazy: tuple[LazyStart, Moment, Any] | None = None
         self._before_reading: Any = None
+        self._guard = Guard(learner.ranks, self._give_up)
         self._last_read = float(moment.global_step)
         if earlier.withdrawn is None or not moment.global_step:
             self.results = replace(earlier, withdrawn=None)
@@ -66,7 +66,7 @@ class Run:
         self, name: str, run: Callable[[Any, Any], Any], moment: Moment, after_step: bool = False
     ) -> None:
         if self._experiment is not None:
-            with self._guard():
+            with self._guard.alone():
                 self._experiment.announce(name, run, moment, after_step)
 
     def prepare(self, moment: Moment, initial: Any = None) -> None:
@@ -87,11 +87,11 @@ class Run:
             self._lazy = LazyStart(self.learner), moment, trees.cloned(batch)
         self.prepare(moment)
         if self._experiment is not None:
-            with self._guard():
+            with self._guard.together():
                 self._experiment.lockstep.begin_step(moment, batch, is_last)
 
     def end_step(self, epoch: int, output: Any, optimizes: bool) -> None:
-        with signals_deferred(), self._guard():
+        with signals_deferred(), self._guard.together():
             if self._lazy is not None:
                 (start, moment, batch), self._lazy = self._lazy, None
                 initial = start.initial_values()
@@ -103,9 +103,8 @@ class Run:
             self.results.unread_epoch = epoch
 
     def may_stop_at_next_reading(self) -> bool:
-        return self.choice is not None and self.choice.rule.is_nearly_out_of_patience(
-            self.schedule.every_n_epochs
-        )
+        gap = self.schedule.every_n_epochs
+        return self.choice is not None and self.choice.rule.is_nearly_out_of_patience(gap)
 
     def is_due_after_step(self, step: int) -> bool:
         return self.schedule.is_due_after_step(step, self._last_read)
@@ -113,35 +112,23 @@ class Run:
     def is_due_after_epoch(self, epoch: int, is_last: bool) -> bool:
         """The first epoch is always read, so that other callbacks find a value."""
         is_first = not self.results.history.num_readings
-        return self.results.unread_epoch is not None and (
-            is_first or is_last or self.schedule.is_due_after_epoch(epoch)
-        )
+        is_due = is_first or is_last or self.schedule.is_due_after_epoch(epoch)
+        return is_due and self.results.unread_epoch is not None
 
     def read(self, moment: Moment, may_read_again: bool = False) -> bool:
         """Take a reading, and return whether it is the best so far."""
         results, experiment, improved = self.results, self.experiment, False
+        history, count = results.history, results.history.num_readings
         with signals_deferred():
-            history, count = results.history, results.history.num_readings
             if experiment is not None and may_read_again:
-                copy = History(history.table, history.best_epoch, history.best_step)
-                self._before_reading = replace(results, history=copy), experiment.estimator_states()
+                self._before_reading = (
+                    replace(results, history=deepcopy(history)),
+                    experiment.estimator_states(),
+                )
             results.tick = max(results.tick + 1, moment.epoch if self.schedule.unit == "epoch" else 0)
-            with self._guard():
-                if experiment is not None:
-                    own_loss = experiment.scores_own_loss
-                    reading = experiment.read(moment, results.tick)
-                    history.append(moment.epoch, reading.metrics, moment.global_step)
-                    results.path = "vectorized" if experiment.lockstep.is_stacked else "general"
-                    results.path_reason = experiment.lockstep.path_reason
-                    self.read_weights.add(experiment.checksum())
-                    if self.choice is None:
-                        results.details = reading.details
-                    else:
-                        if experiment.scores_own_loss != own_loss:
-                            self.choice.start_over()
-                        improved = self.choice.observe(
-                            reading, moment.epoch, moment.global_step, experiment.delivered_weights
-                        )
+            if experiment is not None:
+                with self._guard.together():
+                    improved = self._record(experiment, moment)
             if history.num_readings == count:
                 history.append(moment.epoch, {}, moment.global_step)
             results.unread_epoch, self._last_read = None, moment.global_step
@@ -150,7 +137,7 @@ class Run:
     def read_again_if_moved(self, moment: Moment) -> bool | None:
         """Replace the latest reading if hooks or an average have moved the weights since. None if they have not."""
         before, self._before_reading = self._before_reading, None
-        with signals_deferred(), self._guard():
+        with signals_deferred(), self._guard.together():
             if before is not None and (experiment := self.experiment) and experiment.lockstep.settle(moment):
                 vars(self.results).update(vars(before[0]))
                 experiment.load_estimator_states(before[1])
@@ -160,17 +147,15 @@ class Run:
         return None
 
     def reason_to_stop(self) -> str | None:
-        return (
-            None
-            if self.choice is None or self.experiment is None
-            else self.choice.reason_to_stop(self.latest)
-        )
+        if self.choice is None or self.experiment is None:
+            return None
+        return self.choice.reason_to_stop(self.latest)
 
     def conclude(self, moment: Moment, before_restoring: Callable[[], None] = lambda: None) -> bool:
         """Give the last weights a reading, and write the summary. Returns whether the best were restored."""
         results, restored = self.results, False
         with signals_deferred():
-            with self._guard():
+            with self._guard.together():
                 if self.experiment is not None:
                     self.experiment.lockstep.settle(moment)
             if (epoch := results.unread_epoch) is not None:
@@ -180,36 +165,20 @@ class Run:
             # With no twin left, later epochs may well have been better.
             if not (is_scored(self.latest) or has_diverged(self.latest)):
                 results.history.best_epoch = results.history.best_step = None
-            weights = None if results.history.best_epoch is None else results.best_weights
-            with self._guard():
-                if (experiment := self.experiment) is not None:
-                    restored = weights is not None and self._stop is not None and self._stop.restore_best
-                    if restored or experiment.lockstep.averages.will_be_delivered():
-                        before_restoring()
-                        experiment.go_back(
-                            weights if restored and weights else experiment.delivered_weights()
-                        )
-                    if restored and self.choice is not None:
-                        self.choice.go_back()
-                    self.read_weights.add(experiment.checksum())
+            if self.experiment is not None:
+                with self._guard.together():
+                    restored = self._deliver(self.experiment, before_restoring)
             results.summary = summary.of_run(
                 results, self.experiment, self.choice, self.schedule.unit, self.stop_reason, restored
             )
         return restored
 
-    def checksum(self) -> int | None:
-        return None if self.experiment is None else self.experiment.checksum()
-
     def saved(self, moment: Moment) -> Results:
         """The results with the twins' state, from which the run can go on."""
-        with signals_deferred(), self._guard():
+        with signals_deferred(), self._guard.alone():
             if (experiment := self.experiment) is not None:
-                best = self.results.best_weights
-                return replace(
-                    self.results,
-                    run=experiment.state_dict(moment),
-                    best_weights=best and experiment.completed(best),
-                )
+                state, best = experiment.state_dict(moment), self.results.best_weights
+                return replace(self.results, run=state, best_weights=best and experiment.completed(best))
         return self.results
 
     def set_aside(self, moment: Moment) -> Results:
@@ -219,22 +188,39 @@ class Run:
             LEDGER.finished[self.learner.module] = results.run
         return results
 
-    @contextmanager
-    def _guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if self.experiment is None or not self.results.history.num_readings:
-                raise
-            self._give_up(error, self.experiment.lockstep.audited_up_to)
+    def _record(self, experiment: Experiment, moment: Moment) -> bool:
+        results, scored_own_loss = self.results, experiment.scores_own_loss
+        reading = experiment.read(moment, results.tick)
+        results.history.append(moment.epoch, reading.metrics, moment.global_step)
+        results.path = "vectorized" if experiment.lockstep.is_stacked else "general"
+        results.path_reason = experiment.lockstep.path_reason
+        self.read_weights.add(experiment.checksum())
+        if self.choice is None:
+            results.details = reading.details
+            return False
+        if experiment.scores_own_loss != scored_own_loss:
+            self.choice.start_over()
+        return self.choice.observe(reading, moment.epoch, moment.global_step, experiment.delivered_weights)
 
-    def _give_up(self, error: Exception, audited_up_to: int) -> None:
-        results, history = self.results, self.results.history
+    def _deliver(self, experiment: Experiment, before_restoring: Callable[[], None]) -> bool:
+        """Give the model the best weights, or else the average that was read. Returns whether it got the best."""
+        best = None if self.results.history.best_epoch is None else self.results.best_weights
+        if self._stop is None or not self._stop.restore_best:
+            best = None
+        if best is not None or experiment.lockstep.averages.will_be_delivered():
+            before_restoring()
+            experiment.go_back(best or experiment.delivered_weights())
+        if best is not None and self.choice is not None:
+            self.choice.go_back()
+        self.read_weights.add(experiment.checksum())
+        return best is not None
+
+    def _give_up(self, error: Exception) -> None:
+        if self.experiment is None or not self.results.history.num_readings:
+            raise error
         cause = (
             str(error) if isinstance(error, UnsupportedSetupError) else f"The twins failed with {error!r}."
         )
-        history.table[history["step"] > audited_up_to, 1 : COLUMNS.index("step")] = math.nan
-        history.best_epoch = history.best_step = None
-        results.withdrawn, results.best_weights, results.details = cause, None, {}
+        self.results.withdraw(cause, min(self.learner.ranks.gather(self.experiment.lockstep.audited_up_to)))
         self._experiment = None
         warnings.warn(f"torchsure: {summary.withdrawal(cause)}", stacklevel=1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchsure._engine.lockstep import Lockstep
 from torchsure._engine.stacked.optimizer import COUNTERS
-from torchsure._engine.twins import Twins
+from torchsure._engine.twins import Lane, Twins
 from torchsure._engine.weights import all_slots
 from torchsure._isolation.places import Namespace
 
@@ -21,14 +21,7 @@ def save(lockstep: Lockstep) -> dict[str, Any]:
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         states = [lane.optimizer_states[number] for lane in twins.lanes[1:]]
         own = [{index: state[p] for index, p in enumerate(parameters) if state.get(p)} for state in states]
-        # An adaptive optimiser keeps estimates of its own in its groups.
-        groups = [
-            [
-                {key: value for (place, key), value in lane.assigned.items() if place.holder is group}
-                for group in optimizer.param_groups
-            ]
-            for lane in twins.lanes[1:]
-        ]
+        groups = [[_own_entries(lane, group) for group in optimizer.param_groups] for lane in twins.lanes[1:]]
         optimizers.append({"state": pack(own), "groups": groups if any(map(any, groups)) else None})
     return {
         "tensors": {name: tensor.detach().cpu() for name, tensor in twins.tensors.items()},
@@ -68,11 +61,8 @@ def load(lockstep: Lockstep, saved: dict[str, Any], same_run: bool) -> None:
                 real = optimizer.state.get(parameters[index]) if index < len(parameters) else None
                 if real and float(real.get("step", 1)) > 0:
                     lane.optimizer_states[number][parameters[index]] = _like(state, real, twins.device)
-            for group, values in zip(
-                optimizer.param_groups,
-                own["groups"][position] if own["groups"] and same_run else (),
-                strict=False,
-            ):
+            entries = own["groups"][position] if own["groups"] and same_run else ()
+            for group, values in zip(optimizer.param_groups, entries, strict=False):
                 lane.assigned |= {(places[id(group)], key): value for key, value in values.items()}
 
 
@@ -95,7 +85,7 @@ def go_back(lockstep: Lockstep, tensors: dict[str, Tensor]) -> None:
                     stack.copy_(weights)
             model.copy_(weights[0])
     # The loop may yet copy its average into the model, and its checkpoints hold that average.
-    for name, slot in all_slots(twins.learner).items() if average else ():
+    for name, slot in all_slots(twins.learner).items():
         if average is not None and name in average.tensors:
             average.tensors[name].copy_(slot.tensor)
 
@@ -130,6 +120,11 @@ def unpack(packed: dict[str, Any], number: int) -> Any:
     if "fields" in packed:
         return {key: unpack(field, number) for key, field in packed["fields"].items()}
     return packed["each"][number]
+
+
+def _own_entries(lane: Lane, group: dict[str, Any]) -> dict[str, Any]:
+    """An adaptive optimiser keeps estimates in its groups, and each twin has its own."""
+    return {key: value for (place, key), value in lane.assigned.items() if place.holder is group}
 
 
 def _own_those_that_differ(twins: Twins, tensors: dict[str, Tensor]) -> None:

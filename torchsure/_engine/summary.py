@@ -63,13 +63,9 @@ def what_is_read(experiment: Experiment) -> str:
     survey = experiment.survey
     predictor, paths = survey.predictor, survey.layout.targets
     names = " and ".join(trees.name(path) for path in paths)
-    where = (
-        f"the tensor {names}"
-        if is_held(paths[0])
-        else f"the batch's field {names}"
-        if paths[0]
-        else "the batch"
-    )
+    where = f"the batch's field {names}" if paths[0] else "the batch"
+    if is_held(paths[0]):
+        where = f"the tensor {names}"
     name, lines, _ = predictor.objective.comparisons[0].site
     place = f" in {lines[0][0].co_name}, line {lines[0][1]}" if lines else ""
     prediction = f"what {name} compares with it{place}"
@@ -163,8 +159,8 @@ def _assumptions(experiment: Experiment) -> list[str | None]:
         by_output = "held_out.risk has the error on new rows for each output."
     return [
         by_output,
-        repeats and f"The data hold {repeats.kind}, and each measurement counts once.",
-        probes and probes.noise.description,
+        None if repeats is None else f"The data hold {repeats.kind}, and each measurement counts once.",
+        None if probes is None else probes.noise.description,
         "The readings are of the averaged weights." if experiment.lockstep.averages.tensors else None,
         "The weights fitted these targets from the start. If they were trained on them, df and the estimated "
         "errors are too low."

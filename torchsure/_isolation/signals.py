@@ -5,7 +5,7 @@ the model, and Ctrl-C must not leave some twins a step ahead of others.
 """
 
 # The public module wraps these two functions in enum conversions that cost ten times the calls themselves.
-import _signal  # type: ignore[import-not-found]
+import _signal
 import signal
 import threading
 from collections.abc import Iterator

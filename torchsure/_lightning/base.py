@@ -16,6 +16,8 @@ if _users_logger.name != rank_zero.__name__:
 
 # The two packages' hooks differ only in their annotations, which mypy would hold against every subclass.
 _OtherCallback: Any = pytorch_lightning.Callback
+_EarlyStopping: Any = lightning.pytorch.callbacks.EarlyStopping
+_OtherEarlyStopping: Any = pytorch_lightning.callbacks.EarlyStopping
 
 
 class Callback(lightning.pytorch.Callback, _OtherCallback):
@@ -38,9 +40,7 @@ for _name in vars(lightning.pytorch.Callback):
         setattr(SilentCallback, _name, None)
 
 
-class LateCallback(
-    SilentCallback, lightning.pytorch.callbacks.EarlyStopping, pytorch_lightning.callbacks.EarlyStopping
-):  # type: ignore[misc]
+class LateCallback(SilentCallback, _EarlyStopping, _OtherEarlyStopping):
     """Lightning ends an epoch for an ``EarlyStopping`` only after the module and all ordinary callbacks."""
 
     def __init__(self) -> None:

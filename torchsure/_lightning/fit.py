@@ -1,6 +1,5 @@
 """One call of ``Trainer.fit``: Lightning's hooks, turned into the steps of a run."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,8 @@ from torchsure._lightning.base import LateCallback, SilentCallback
 from torchsure._lightning.learner import LightningLearner
 from torchsure._lightning.packages import is_lightning, overrides
 from torchsure._settings import Settings, StopSettings
+
+_HOOKS_BETWEEN_STEPS = ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
 
 
 class Fit:
@@ -27,11 +28,7 @@ class Fit:
         self._run: Run | None = None
         self._dashboard: dashboard.Dashboard | None = None
         module = trainer.lightning_module
-        self._hooks = {
-            hook
-            for hook in ("on_train_batch_end", "on_train_epoch_end", "on_train_epoch_start")
-            if overrides(module, hook)
-        }
+        self._hooks = {hook for hook in _HOOKS_BETWEEN_STEPS if overrides(module, hook)}
         self._moves_at_epoch_end = "on_train_epoch_end" in self._hooks or bool(averaging_callbacks(trainer))
         self._validation_hooks = stock.ValidationHooks(trainer)
         self._has_followers = bool(stock.followers(trainer))
@@ -62,7 +59,8 @@ class Fit:
     def saved(self, for_good: bool = False) -> Results:
         if self._run is None:
             return self._earlier
-        return (self._run.set_aside if for_good else self._run.saved)(self._learner.moment())
+        moment = self._learner.moment()
+        return self._run.set_aside(moment) if for_good else self._run.saved(moment)
 
     def close(self) -> None:
         self._trainer.callbacks = self._user_callbacks
@@ -94,9 +92,8 @@ class Fit:
             or (ends_epoch and run.may_stop_at_next_reading())
         )
         self._steps_before = moment.global_step
-        run.begin_step(
-            moment, batch, is_last=(ends_epoch and last_epoch) or moment.global_step + 1 == trainer.max_steps
-        )
+        is_last = (ends_epoch and last_epoch) or moment.global_step + 1 == trainer.max_steps
+        run.begin_step(moment, batch, is_last)
 
     def end_step(self, output: Any) -> None:
         trainer = self._trainer
@@ -108,10 +105,8 @@ class Fit:
     def after_step(self, batch_idx: int) -> None:
         """Every callback has now seen the step, but the module has not."""
         if self.run.is_due_after_step(self._trainer.global_step):
-            self._read(
-                waits="on_train_batch_end" in self._hooks
-                or (self._moves_at_epoch_end and self._trainer.is_last_batch)
-            )
+            epoch_end_follows = self._moves_at_epoch_end and self._trainer.is_last_batch
+            self._read(waits="on_train_batch_end" in self._hooks or epoch_end_follows)
         self.announce("on_train_batch_end", batch_idx)
 
     def end_epoch(self) -> None:
@@ -122,9 +117,9 @@ class Fit:
             trainer.current_epoch + 1 == trainer.max_epochs or 0 < trainer.max_steps <= trainer.global_step
         )
         is_last |= trainer.should_stop and stock.may_stop(trainer)
-        if run.is_due_after_epoch(
-            trainer.current_epoch, is_last or (self._has_followers and run.schedule.unit == "step")
-        ):
+        # A stock callback looks at the end of each epoch, whichever step that is.
+        is_watched = self._has_followers and run.schedule.unit == "step"
+        if run.is_due_after_epoch(trainer.current_epoch, is_last or is_watched):
             self._read(waits=self._moves_at_epoch_end)
         elif run.results.unread_epoch is not None:
             stock.excuse_epoch(trainer)
@@ -154,24 +149,11 @@ class Fit:
         if restored and history.best_epoch is not None:
             trainer.callback_metrics.update(results.best_metrics)
             results.best_model_path = checkpoints.path_for(trainer, history.best_epoch)
-            results.summary = f"{results.summary} {summary.files(results.best_model_path, checkpoints.monitors(trainer))}".strip()
+            on_disk = summary.files(results.best_model_path, checkpoints.monitors(trainer))
+            results.summary = f"{results.summary} {on_disk}".strip()
         self._dashboard.conclude(history, results.summary)
         # A fast_dev_run is too short to count.
         return results if trainer.fast_dev_run else self.saved(for_good=True)
-
-    def check_final_weights(self, results: Results) -> None:
-        """Say so if a hook at the end of training has put other weights into the model."""
-        run = self.run
-        weights = self._trainer.lightning_module.parameters()
-        same_type = run.experiment is not None and all(
-            p.dtype in run.experiment.twins.dtypes for p in weights if p.requires_grad
-        )
-        if same_type and run.checksum() not in {*run.read_weights, None}:
-            notice = "Other weights were put into the model as training ended, so no reading describes the model that you have."
-            results.summary += f" {notice}"
-            warnings.warn(
-                f"torchsure: {notice} To average weights, use Lightning's WeightAveraging.", stacklevel=1
-            )
 
     def _prepare(self) -> None:
         run, moment = self.run, self._learner.moment()

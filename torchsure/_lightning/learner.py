@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from torchsure._data.loading import TrainingSet
 from torchsure._engine.learner import Average, Clipping, Moment
+from torchsure._engine.weights import optimized
 from torchsure._isolation.code import mentions
 from torchsure._lightning import earlier, outsiders
 from torchsure._lightning.averaging import Averager
@@ -164,7 +165,7 @@ class LightningLearner:
         return outsiders.run_within_steps(self._trainer)
 
     def average(self) -> Average | None:
-        return self._averager and self._averager.average()
+        return None if self._averager is None else self._averager.average()
 
     def earlier_state(self, is_wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
         return next(filter(is_wanted, earlier.states_on_disk(self._trainer)), None)
@@ -181,13 +182,7 @@ class LightningLearner:
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
     def _average_gradients(self, _loss: Tensor) -> None:
-        trained = [
-            p
-            for own in self.optimizers
-            for group in own.param_groups
-            for p in group["params"]
-            if p.requires_grad
-        ]
+        trained = [parameter for parameter in optimized(self) if parameter.requires_grad]
         sparse = [p.grad is not None and p.grad.is_sparse for p in trained]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
         # A parameter that no rank used keeps no gradient, so that the optimiser skips it.
@@ -196,7 +191,8 @@ class LightningLearner:
         for parameter, gradient, share, was_sparse in zip(
             trained, gradients, used.tolist(), sparse, strict=True
         ):
-            parameter.grad = None if not share else gradient.to_sparse(1) if was_sparse else gradient
+            gradient = gradient.to_sparse(1) if was_sparse else gradient
+            parameter.grad = gradient if share else None
 
 
 def _loss_in(output: Any) -> Tensor | None:

@@ -3,8 +3,6 @@
 import inspect
 from typing import Any
 
-from torch import nn
-
 from torchsure._lightning import stock
 from torchsure._lightning.averaging import averaging_callbacks
 from torchsure._lightning.packages import is_lightning
@@ -36,7 +34,7 @@ def check_trainer(trainer: Any, every_n_epochs: int) -> None:
         problems.append(
             "Several callbacks average the weights, and only one average can reach you. Keep one."
         )
-    has_batch_norm = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
+    has_batch_norm = any(getattr(part, "running_mean", None) is not None for part in module.modules())
     if has_batch_norm and any(is_lightning(callback, "StochasticWeightAveraging") for callback in averagers):
         problems.append(
             "StochasticWeightAveraging finds its batch-norm statistics only after the last epoch, so no earlier "

@@ -32,6 +32,8 @@ _FUSED = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def obstacle(optimizer: torch.optim.Optimizer) -> str | None:
+    if not (hasattr(torch, "_foreach_copy_") and hasattr(optimizer, "_optimizer_step_pre_hooks")):
+        return "this version of torch lacks a private name that stacking needs"
     if not any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE):
         return f"{type(optimizer).__name__} does not update each weight by itself"
     return (

@@ -11,9 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsure._step.calls import tensors_in
+
+try:
+    from torch.utils._python_dispatch import TorchDispatchMode
+except ImportError:  # it is private; without it no recording starts, and the twins step in turn
+    TorchDispatchMode = object  # type: ignore[misc, assignment]
 
 _aten = torch.ops.aten
 _WRITES_OUT = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm, _aten.sum, _aten.mean, _aten.cat)
