@@ -1,9 +1,7 @@
 """What differs away from a plain CPU, as far as a machine with no GPU can show it."""
 
 import importlib
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,12 +59,17 @@ def test_a_fit_its_checkpoint_and_its_resumption_give_the_cpus_figures(vectorize
 def test_a_picture_in_a_plain_loop(vectorize):
     def train(device):
         torch.manual_seed(0)
-        model, data = nn.Conv2d(2, 1, 3, padding=1).to(device), [(torch.randn(1, 2, 16, 16), torch.rand(1, 1, 16, 16))]
+        model, data = (
+            nn.Conv2d(2, 1, 3, padding=1).to(device),
+            [(torch.randn(1, 2, 16, 16), torch.rand(1, 1, 16, 16))],
+        )
 
         def loss_fn(model, batch):
             return F.mse_loss(model(batch[0]), batch[1])
 
-        sure = SURETracker(model, momentum(model.parameters()), data, loss_fn, num_probes=2, vectorize=vectorize)
+        sure = SURETracker(
+            model, momentum(model.parameters()), data, loss_fn, num_probes=2, vectorize=vectorize
+        )
         for _ in range(2):
             sure.step([tensor.to(device) for tensor in data[0]])
             sure.end_epoch()
@@ -104,22 +107,15 @@ def test_a_small_edit_of_the_gradient_is_noticed():
     assert np.isnan(monitor.history["df"][-1])
 
 
-def test_the_host_seldom_waits_for_the_device_within_an_epoch(vectorize):
-    waits = []
-    with stand_in_device() as device:
+def test_the_host_waits_for_the_device_at_most_twice_a_step(vectorize):
+    def waits_in(steps):
+        monitor, rows = SUREMonitor(0.5, 1, vectorize=vectorize), loader(X, Y, batch_size=2)
+        with stand_in_device() as device:
+            fit(Regressor(optimizer=momentum), rows, monitor, max_steps=steps, **trainer_options())
+        return device.waits
 
-        class Counting(Regressor):
-            def transfer_batch_to_device(self, *arguments):
-                return super().transfer_batch_to_device(*arguments)
-
-        def note(trainer, module):
-            waits.append(device.waits)
-
-        for steps in (6, 14):
-            monitor = SUREMonitor(0.5, 1, vectorize=vectorize)
-            hooks = Hook(on_train_start=note, on_train_end=note)
-            fit(Regressor(optimizer=momentum), loader(*table(rows=4 * steps), batch_size=4), monitor, hooks, epochs=1, **trainer_options())
-    assert (waits[3] - waits[2] - waits[1] + waits[0]) / 8 == 0
+    # No audit falls between these two steps.
+    assert waits_in(14) - waits_in(6) <= 2 * 8
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,8 @@ class SURETracker(Choices):
 
     def end_epoch(self) -> bool:
         """Take the epoch's reading if one is due. Returns whether training should stop."""
+        if self._run is None and self._results.unread_epoch is not None:  # saved after the epoch's last step
+            self._started().prepare(self._moment)
         if self._run is not None and self._run.is_due_after_epoch(self._moment.epoch, is_last=False):
             self._read(self._run)
         self._moment = Moment(self._moment.epoch + 1, self._moment.global_step)

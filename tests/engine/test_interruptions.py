@@ -26,6 +26,7 @@ from tests.cases import (
 from tests.linear import X, Y, line, smoother, whole, zero_layer
 from tests.oracles import own_warnings, probe_offsets
 from torchsure import SUREEarlyStopping, SUREMonitor, UnsupportedSetupError
+from torchsure._engine.provenance import LEDGER
 
 LR = 0.02  # slow enough for every step to add visibly to df
 needs_timers = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX signals")
@@ -194,23 +195,27 @@ def test_ctrl_c_never_leaves_a_twins_weights_in_the_model(moment, interrupted):
     assert all(part.training for part in module.modules())
 
 
-def test_load_from_checkpoint_and_fit_goes_on_or_is_refused(offsets):
+@pytest.mark.parametrize("in_a_new_process", [False, True])
+def test_load_from_checkpoint_and_fit_goes_on_counting(in_a_new_process, offsets):
     fit(line(lr=LR), whole(), watcher(), epochs=5).save_checkpoint("trained.ckpt")
-    module = Regressor.load_from_checkpoint(
-        "trained.ckpt",
-        "cpu",
-        network=zero_layer,
-        optimizer=lambda parameters: torch.optim.SGD(parameters, LR),
+    if in_a_new_process:
+        LEDGER.trails.clear()  # all that a process remembers of other modules' runs
+    module, monitor = loaded_line("trained.ckpt"), watcher()
+    fit(module, whole(), monitor, epochs=2)
+    assert_counts_every_step(monitor, module, offsets, 7)
+
+
+def test_trained_weights_whose_checkpoint_cannot_be_found_are_refused(offsets):
+    fit(line(lr=LR), whole(), watcher(), epochs=5).save_checkpoint("far/away/trained.ckpt")
+    with pytest.raises(UnsupportedSetupError, match="ckpt_path"):
+        fit(loaded_line("far/away/trained.ckpt"), whole(), watcher())
+    assert_resumes("far/away/trained.ckpt", 7, offsets, None)
+
+
+def loaded_line(path):
+    return Regressor.load_from_checkpoint(
+        path, "cpu", network=zero_layer, optimizer=lambda parameters: torch.optim.SGD(parameters, LR)
     )
-    monitor = watcher()
-    try:
-        fit(module, whole(), monitor, epochs=2)
-    except UnsupportedSetupError as refusal:
-        refusal_text = str(refusal)
-    else:
-        return assert_counts_every_step(monitor, module, offsets, 7)
-    assert "ckpt_path" in refusal_text
-    assert_resumes("trained.ckpt", 7, offsets, None)
 
 
 def test_weights_with_their_signs_changed_are_other_weights():

@@ -175,3 +175,18 @@ def test_a_callback_that_copies_in_its_own_average_at_the_end():
     assert same_weights(watched, plain)
     # The readings are not of the weights that the user now holds, and the user must be told.
     assert len(warned) == 1, warned
+
+
+def test_a_withdrawn_run_resumes_and_finishes_as_a_plain_one():
+    def train(*callbacks, **options):
+        module, edit = Regressor(), Hook(on_train_batch_end=at([4], scale_weights))
+        return module, fit(module, loader(shuffle=False), edit, *callbacks, **options)
+
+    stop = SUREEarlyStopping(noise_std=0.5)
+    with own_warnings() as warned:
+        train(SUREEarlyStopping(noise_std=0.5), epochs=2)[1].save_checkpoint("withdrawn.ckpt")
+        resumed, _ = train(stop, epochs=EPOCHS, ckpt_path="withdrawn.ckpt")
+    assert len(warned) == 1, warned
+    assert same_weights(resumed, train(epochs=EPOCHS)[0])
+    assert np.isfinite(stop.history["df"]).tolist() == [True, False, False, False]
+    assert stop.summary.startswith("Training ended after epoch 3. Something other than the optimiser")

@@ -93,6 +93,7 @@ class Roll:
                 if self._has_ids
                 else "A training batch holds a row that is not in the training set as first read: the data change "
                 "between epochs. SURE needs fixed data. If inputs are augmented or padded, return an id with "
-                "each sample and name it with sample_id=<field>. The targets themselves must stay as they are."
+                "each sample and name it with sample_id=<field>. The targets themselves must stay as they are. "
+                "In a plain loop, transform the batch inside loss_fn."
             )
         return self._first[found]

@@ -29,7 +29,7 @@ from torchsure._settings import Settings
 
 
 class Experiment:
-    """It is made before the module's first hook, and prepared at the first step, when all that a step needs is there."""
+    """Made before the module's first hook, and prepared at the first step, when all that a step needs is there."""
 
     lockstep: Lockstep
     _initial_weights: int | None

@@ -49,6 +49,7 @@ class RecheckedReadout:
                     if rechecks:
                         with self._ranks.together():
                             self._recheck(at)
+                    self._check_kind_of_loss()
                     return self._readout.tally(tensors, at, self._lockstep.is_stacked)
                 except (StepChanged, UnsupportedSetupError) as error:
                     failure = error
@@ -64,10 +65,12 @@ class RecheckedReadout:
         before = self._survey.predictor.objective
         self._readout.forget(tapes_too=self._survey.recheck(moment))
         objective = self._curriculum.objective = self._survey.predictor.objective
-        if objective.is_regression != ("probes" in self._curriculum.lanes):
-            raise UnsupportedSetupError(
-                "The step has changed to another kind of loss. Train each stage in a fit of its own."
-            )
         for estimator in self._curriculum.estimators:
             if isinstance(estimator, Folds) and bool(objective.terms) != bool(before.terms):
                 estimator.forget()
+
+    def _check_kind_of_loss(self) -> None:
+        if self._curriculum.objective.is_regression != ("probes" in self._curriculum.lanes):
+            raise UnsupportedSetupError(
+                "The step has changed to another kind of loss. Train each stage in a fit of its own."
+            )

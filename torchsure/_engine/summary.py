@@ -127,7 +127,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
         estimate = f"an estimated {reading['new_risk']:.4g} ± {reading['new_risk_stderr']:.2g} on new {whose}"
         on_new_rows = f"By {experiment.folds.num_twins} folds, its error is {estimate}."
         if experiment.scores_own_loss:
-            on_new_rows = f"Your own loss was followed: it is {reading['train_loss']:.4g} for a training row, and {estimate}."
+            training = f"{reading['train_loss']:.4g} for a training row"
+            on_new_rows = f"Your own loss was followed: it is {training}, and {estimate}."
     if experiment.probes is None:
         return [on_new_rows, "df and SURE have no meaning for this loss, and are left out."]
     if math.isnan(reading["df"]):
@@ -136,7 +137,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
             on_new_rows,
         ]
     error = "" if math.isnan(reading["df_stderr"]) else f" ± {reading['df_stderr']:.1f}"
-    spent = f"The network has spent {reading['df']:.1f}{error} degrees of freedom on {experiment.census.size:,} target values."
+    values = f"{experiment.census.size:,} target values"
+    spent = f"The network has spent {reading['df']:.1f}{error} degrees of freedom on {values}."
     if math.isnan(reading["risk"]):
         return [
             spent,
@@ -147,7 +149,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
     source = "estimated" if settings.noise_std is None and settings.fields.error_bars is None else "the given"
     risk = (
         f"Its mean squared error is {reading['train_mse']:.4g} on them, and an estimated {reading['risk']:.4g} on "
-        f"fresh targets at the same inputs (SURE), with noise of {source} standard deviation {reading['noise_std']:.3g}."
+        f"fresh targets at the same inputs (SURE), with noise of {source} standard deviation "
+        f"{reading['noise_std']:.3g}."
     )
     return [spent, risk, on_new_rows]
 

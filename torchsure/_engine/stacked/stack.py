@@ -76,7 +76,9 @@ class Stack:
         self._steps += 1
         buffers = [twins.tensors[name] for name in self._buffers]
         saved = [buffer.clone() for buffer in buffers]
-        for limit in (self._tolerance, _MAX_ROUNDING):
+        # Where a callback can reach the gradients, a small difference may be its edit and not rounding.
+        is_exposed = step.audited and self._learner.is_disturbed_within_steps()
+        for limit in (self._tolerance, 10 * self._tolerance if is_exposed else _MAX_ROUNDING):
             gradients, controls, error = self._attempt(step, saved, model_after)
             if error <= limit:
                 break
