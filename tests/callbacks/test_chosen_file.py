@@ -159,8 +159,9 @@ def test_a_finished_run_started_again_writes_nothing():
     assert fitter.callback_metrics["sure/smoothed_risk"] == first.best_score
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
 def test_two_processes(strategy):
+    """Forking hands results back as spawning does, without importing torch again for each call."""
     root = str(Path(__file__).parents[2])
     search = os.pathsep.join([root, str(Path(L.__file__).parents[1])])
     environment = os.environ | {"PYTHONPATH": search, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}

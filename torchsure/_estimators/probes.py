@@ -110,9 +110,12 @@ class Probes:
         if not alive.any():
             return Reading({"train_mse": float(tally["rss"].sum()) / self.census.size})
         sums = Sums(tally["rss"], *(tally[name][alive] for name in ("df", "df_squares", "covariance")))
-        by_row = tally["leverages"][alive]
+        order = np.argsort(self.census.roll.indices, kind="stable")  # ranks meet the rows interleaved
+        by_row = tally["leverages"][alive][:, order]
         spread = by_row.std(axis=0, ddof=1) if len(by_row) > 1 else np.full_like(by_row[0], np.nan)
-        leverages = Leverages(self.census.roll.indices, by_row.mean(axis=0), spread / len(by_row) ** 0.5)
+        leverages = Leverages(
+            self.census.roll.indices[order], by_row.mean(axis=0), spread / len(by_row) ** 0.5
+        )
         return Reading(self.risk.update(tick, sums), {"leverages": leverages})
 
     def state_dict(self) -> dict[str, Any]:
