@@ -177,3 +177,18 @@ def test_wrong_arguments_and_calls_are_named():
         sure.restore_best()
     with pytest.raises(ValueError, match="state_dict"):
         sure.load_state_dict(model.state_dict())
+
+
+def test_a_loss_that_is_computed_in_two_places():
+    batches = list(loader(X, Y, batch_size=20, shuffle=False))
+
+    def loss_fn(model, batch):
+        if len(batch[1]) < 20 and sure.history.num_readings:
+            return (model(batch[0])[:, 0] - batch[1]).square().mean()
+        return squared_error(model, batch)
+
+    sure = tracked(batches, loss_fn, vectorize=False)[2]
+    with own_warnings() as warned:
+        train(sure, batches, 2)
+    assert len(warned) == 1
+    assert "in one place" in warned[0]

@@ -10,10 +10,9 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 
-from tests.cases import Regressor, fit, loader, mlp, same_weights, table, with_step
+from tests.cases import Regressor, fit, loader, same_weights, table, with_step
 from tests.oracles import assert_df_matches_refit, own_warnings, refused
 from torchsure import SUREMonitor
 
@@ -60,10 +59,11 @@ def rotate(entries):
 STATES = {
     "slots": (Slotted, count_up),
     "a helper with a lock": (Locked, count_up),
-    "a large array": (lambda: np.zeros(50_000), add_to_one_entry),
+    "a large array": (lambda: np.zeros((200, 200), order="F"), lambda a: add_to_one_entry(a[0])),
     "a large tensor, through data": (lambda: torch.zeros(100_000), lambda t: add_to_one_entry(t.data)),
     "a long list that is edited": (lambda: [0] * 2000, add_to_one_entry),
     "a long list that is used up": (lambda: list(range(2000)), list.pop),
+    "a bound method": (lambda: list(range(50)).pop, lambda pop: pop()),
     "a long dict": (lambda: dict.fromkeys(range(2000), 0), add_to_one_entry),
     "the order of a dict": (lambda: {"a": 0, "b": 1, "c": 2, "d": 4}, rotate),
     "a Sobol sequence": (lambda: torch.quasirandom.SobolEngine(1), lambda engine: engine.draw()),
@@ -95,6 +95,7 @@ def test_a_generator_on_the_data_module():
 ITERATORS = {
     "count": (itertools.count, next),
     "cycle, in a list": (lambda: [itertools.cycle([0, 1])], lambda kept: next(kept[0])),
+    "in a tuple": (lambda: (itertools.count(),), lambda kept: next(kept[0])),
     "a generator": (lambda: (number for number in range(99)), next),
     "a loader's": (lambda: iter(loader(batch_size=1)), lambda batches: next(batches)[1]),
     "a bound next": (lambda: itertools.count().__next__, lambda draw: draw()),
@@ -137,67 +138,36 @@ def test_files_hold_only_the_models_lines():
     assert Path("log.txt").read_text().split() == Path("log.csv").read_text().split() == list("012345")
 
 
-class Sharpness(torch.optim.Optimizer):
-    """Steps an inner optimiser, which keeps its own state, with the gradient from a little way uphill."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.002})
-        self.inner = torch.optim.Adam(self.param_groups)
-
-    @torch.no_grad()
-    def step(self, closure):
-        loss, weights = closure(), self.param_groups[0]["params"]
-        before = [weight.clone() for weight in weights]
-        torch._foreach_add_(weights, [weight.grad for weight in weights], alpha=0.01)
-        closure()
-        torch._foreach_copy_(weights, before)
-        self.inner.step()
+def test_files_that_a_step_or_a_hook_opens_are_the_models():
+    def step(self, x, y):
+        loss = F.mse_loss(self(x), y)
+        with open("losses.txt", "a") as file:
+            print(loss.item(), file=file)
+        np.save("latest.npy", self(x).detach().cpu().numpy())
+        Path(f"{loss.item()}.txt").write_text("")
         return loss
 
+    def clamp_and_save(self):
+        self.network[0].weight.data.clamp_(-0.2, 0.2)
+        torch.save(self.network[0].weight.tolist(), "weights.pt")
 
-class Lookahead(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        self.inner, self.count = torch.optim.Adam(parameters, 0.02), 0
-        super().__init__(self.inner.param_groups, {})
-        self.slow = {p: p.detach().clone() for p in self.param_groups[0]["params"]}
+    def files_after(*callbacks):
+        fit(with_step(step, on_train_epoch_end=clamp_and_save)(), loader(), *callbacks, accelerator="cpu")
+        files = {path: path.read_bytes() for path in Path().iterdir()}
+        files[Path("weights.pt")] = torch.load("weights.pt")
+        for path in files:
+            path.unlink()
+        return files
 
-    def step(self, closure):
-        loss, self.count = self.inner.step(closure), self.count + 1
-        for fast, slow in self.slow.items() if self.count % 2 == 0 else ():
-            fast.data.copy_(slow.data.lerp_(fast.data, 0.5))
-        return loss
-
-
-class SelfTuning(torch.optim.Optimizer):
-    """Like Prodigy, it keeps an estimate that depends on the gradients in its group."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.3, "total": 0.0})
-
-    @torch.no_grad()
-    def step(self, closure):
-        loss, group = closure(), self.param_groups[0]
-        group["total"] += sum(p.grad.square().sum().item() for p in group["params"])
-        for p in group["params"]:
-            p.data.sub_(p.grad, alpha=group["lr"] / group["total"] ** 0.5)
-        return loss
+    assert files_after(SUREMonitor(0.5, 2)) == files_after()
 
 
-def wide():
-    return mlp(nn.Linear(16, 300), nn.Linear(300, 300), nn.Linear(300, 16))
+def test_an_iterator_in_the_data_set_is_refused():
+    class Jittered(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            return X[index] + 0.01 * next(self.counter), Y[index], index
 
-
-@pytest.mark.parametrize(("optimizer", "network"), [(Sharpness, wide), (Lookahead, mlp), (SelfTuning, mlp)])
-def test_optimizers_with_state_outside_their_state(optimizer, network):
-    assert_df_matches_refit(lambda: Regressor(network, optimizer), vectorize=None, epochs=2)
-
-
-def test_an_optimizer_that_moves_the_weights_for_evaluation():
-    """As schedule-free ones do, when the module's hooks call their ``train`` and ``eval``."""
-
-    def move(self, share):
-        for weight, state in self.trainer.optimizers[0].state.items():
-            weight.data.add_(state["exp_avg"], alpha=share)
-
-    hooks = {"on_train_epoch_start": lambda self: move(self, 0.3), "on_train_epoch_end": lambda self: move(self, -0.3)}
-    assert_df_matches_refit(with_step(None, **hooks), vectorize=None, epochs=2)
+    rows = Jittered(X, Y)
+    rows.counter = itertools.count()
+    refused("iterator 'dataset.counter'", batches=torch.utils.data.DataLoader(rows, 16), sample_id=2)
+    assert next(rows.counter) == 16  # the model's own first batch

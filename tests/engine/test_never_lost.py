@@ -97,7 +97,13 @@ def pull_on_the_bias(trainer, module):
     module.pull = 3 * module.network[0].bias.detach()
 
 
+def reset_momentum(trainer, module):
+    for state in trainer.optimizers[0].state.values():
+        state["exp_avg"].zero_()
+
+
 HARD_TO_FOLLOW = {
+    "momentum reset in place": reset_momentum,
     "a new layer": lambda trainer, module: module.network.append(nn.PReLU().to(module.device)),
     "a reset optimiser": lambda trainer, module: trainer.optimizers[0].state.clear(),
     "a tensor made from the model's weights": pull_on_the_bias,

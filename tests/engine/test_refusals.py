@@ -10,9 +10,10 @@ from lightning.pytorch import strategies
 from torch import nn
 from torch.nn import functional as F
 
-from tests.cases import ACCELERATOR, Hook, Regressor, fit, loader, mlp, table, with_step
+from tests.cases import ACCELERATOR, Hook, Regressor, are_perturbed, fit, loader, mlp, table, with_step
 from tests.oracles import assert_df_matches_refit, refused
 from torchsure import SUREEarlyStopping, SUREMonitor, UnsupportedSetupError
+from torchsure._lightning import preflight
 
 X, Y = table()
 
@@ -98,3 +99,24 @@ def test_twins_that_do_not_fit_in_memory(monkeypatch):
     monitor = SUREMonitor(0.5, 1)
     fit(module, loader(batch_size=48), monitor, epochs=1)
     assert monitor.history["train_mse"][0] == pytest.approx(F.mse_loss(module(X), Y).item(), rel=1e-3)
+
+
+def test_a_static_graph():
+    trainer = SimpleNamespace(
+        strategy=strategies.DDPStrategy(static_graph=True), lightning_module=Regressor(), callbacks=[]
+    )
+    with pytest.raises(UnsupportedSetupError, match=r"static_graph.*Leave it out"):
+        preflight.check_trainer(trainer, every_n_epochs=1)
+    trainer.strategy = strategies.DDPStrategy()
+    preflight.check_trainer(trainer, every_n_epochs=1)
+
+
+def test_a_constraint_in_a_hook_that_fails_on_a_twin():
+    def constrain_and_check(self, outputs, batch, batch_idx):
+        scale_weights(self)
+        assert not are_perturbed(batch[1], Y)
+
+    refused(
+        "a hook that does nothing else", with_step(None, on_train_batch_end=constrain_and_check)(), steps=1
+    )
+    assert_df_matches_refit(with_step(None, on_train_batch_end=scale_weights), vectorize=None)

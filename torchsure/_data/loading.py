@@ -89,7 +89,7 @@ class TrainingSet:
         roots = {name: getattr(self.loader, name, None) for name in ("dataset", "collate_fn", "__class__")}
         if not isinstance(self.loader, DataLoader):
             roots["loader"] = self.loader
-        with state_kept(roots):
+        with state_kept(roots, stand_ins=groups is not None):
             source = islice(self._stream(), limit) if groups is None else self._fetch(groups)
             for number, batch in enumerate(source):
                 if batch is not None:

@@ -83,7 +83,7 @@ class Lockstep:
             self._disturbed = self._learner.is_disturbed_between_steps()
         if starts_epoch or audited or self._disturbed:
             self.settle(moment, completely=audited)
-            self._optimizers.check_state()
+            self._optimizers.check_state(may_be_edited=follower.hooks_move_weights)
         if self._stack is not None and (cause := stacked_optimizer.obstacle(self._learner.optimizers[0])):
             self.catch_up()
             self._leave_stack(cause)

@@ -69,15 +69,23 @@ class OptimizerWatch:
         self.note_state()
 
     def note_state(self) -> None:
-        self._states = [state for optimizer in self._optimizers for state in optimizer.state.values()]
+        self._states = self._current_states()
+        self._tensors = [
+            (state, key, value, value._version)
+            for state in self._states
+            for key, value in state.items()
+            if isinstance(value, Tensor)
+        ]
 
-    def check_state(self) -> None:
-        states, before = (
-            [state for optimizer in self._optimizers for state in optimizer.state.values()],
-            self._states,
-        )
+    def check_state(self, may_be_edited: bool = False) -> None:
+        """``may_be_edited`` says that the twins run the hooks too, and so repeat what those do to its tensors."""
+        states = self._current_states()
         # Merely looking up a parameter's state adds an empty entry.
-        kept = len(states) >= len(before) and all(map(is_, states, before))
+        kept = len(states) >= len(self._states) and all(map(is_, states, self._states))
+        kept &= may_be_edited or all(
+            state.get(key) is tensor and tensor._version == version
+            for state, key, tensor, version in self._tensors
+        )
         if self._learner.optimizers != self._optimizers or not kept:
             raise changed_outside_step("the optimiser or its state")
 
@@ -98,6 +106,14 @@ class OptimizerWatch:
                 if key != "params"
             }
             for group in self._optimizers[0].param_groups
+        ]
+
+    def _current_states(self) -> list[dict[str, Any]]:
+        return [
+            state
+            for optimizer in self._optimizers
+            for state in optimizer.state.values()
+            if isinstance(state, dict)
         ]
 
     def _current_plan(self) -> list[list[bool]]:

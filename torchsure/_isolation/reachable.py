@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,8 @@ class Explorer:
             self._explore_function(value, depth)
         elif isinstance(value, MethodType):
             self.explore((value.__func__, value.__self__), name, depth)
+        elif isinstance(value, BuiltinMethodType):
+            self.explore(value.__self__, name, depth)
         elif isinstance(value, partial):
             self.explore((value.func, *value.args, *value.keywords.values()), name, depth)
         elif isinstance(value, type):
@@ -103,7 +105,7 @@ class Explorer:
             return
         if array.nbytes <= _MAX_COPIED_ARRAY_BYTES:
             self._enter(self._place(places.Array, array), name, depth)
-        elif array.nbytes <= _MAX_ARRAY_BYTES and type(array) is np.ndarray and array.flags.c_contiguous:
+        elif array.nbytes <= _MAX_ARRAY_BYTES and type(array) is np.ndarray and array.flags.forc:
             self._enter(self._place(HeldArray, array), name, depth)
 
     def _explore_container(self, container: Any, name: str, depth: int) -> None:

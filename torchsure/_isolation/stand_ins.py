@@ -23,7 +23,7 @@ class Unreadable:
 
     def __next__(self, *_: Any) -> Any:
         raise UnsupportedSetupError(
-            f"The step takes items from the iterator {self._name!r}, which cannot be rewound for the twins, so "
+            f"Your code takes items from the iterator {self._name!r}, which cannot be rewound for the twins, so "
             "they would change your training. Keep a count in a plain attribute, and index a list or a data "
             "set with it; or let the loader put the item in the batch."
         )
@@ -38,6 +38,8 @@ class Muted:
         self._writer = writer
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copying asks for such names before there is a writer
+            raise AttributeError(name)
         return (lambda *args, **kwargs: None) if name.startswith(_WRITING) else getattr(self._writer, name)
 
 
@@ -47,6 +49,8 @@ def needs_stand_in(value: Any) -> bool:
 
 def stand_in(value: Any, name: str) -> Any:
     """What a twin finds in place of this value, which for most is the value itself."""
+    if type(value) is tuple and any(map(needs_stand_in, value)):
+        return tuple(stand_in(member, name) for member in value)
     if _is_writer(value):
         return Muted(value)
     return Unreadable(name) if _is_opaque_iterator(value) else value

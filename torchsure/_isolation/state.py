@@ -36,6 +36,9 @@ class PythonState:
         self._latest: Snapshot = {}
         self.names: dict[Place, str] = {}
         self._needs_stand_ins = False
+        self._values: list[Any] = []
+        self._owners: list[Namespace] = []
+        self._others: list[tuple[Place, Any]] = []
         self.explore()
 
     def explore(self) -> Snapshot:
@@ -175,10 +178,13 @@ def apply(changes: Changes) -> None:
 
 
 @contextmanager
-def state_kept(roots: dict[str, Any]) -> Iterator[None]:
+def state_kept(roots: dict[str, Any], stand_ins: bool) -> Iterator[None]:
     """Undo whatever reading a data set does to it, such as moving a generator that it holds."""
-    before = PythonState(lambda: roots, into_data=True).capture()
+    state = PythonState(lambda: roots, into_data=True)
+    before = state.capture()
     try:
+        if stand_ins:
+            restore(state.for_twins(before))
         yield
     finally:
         restore(before)

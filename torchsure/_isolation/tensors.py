@@ -96,7 +96,7 @@ class HeldArray(HeldTensor):
     """A large NumPy array, seen through a tensor that shares its memory."""
 
     def __init__(self, array: NDArray[Any]) -> None:
-        super().__init__(torch.from_numpy(array.reshape(-1).view("uint8")), copied=False)
+        super().__init__(torch.from_numpy(array.ravel(order="K").view("uint8")), copied=False)
         self._array = array
 
     @property
