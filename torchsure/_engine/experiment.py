@@ -102,7 +102,8 @@ class Experiment:
         self._trail.last = provenance.sample([self.twins.tensors[name][0] for name in self._names])
         if broken[0]:
             return Reading()
-        lockstep.retire({n: "went to NaN" for n, lane in enumerate(lanes) if broken[n] and lane.alive})
+        failures = {int(number): "went to NaN" for number in np.flatnonzero(broken) if lanes[number].alive}
+        self.curriculum.retire(lanes, failures, moment.epoch)
         reading = self._combine(tallies, tick)
         if self.probes is not None and (scale := self.probes.wanted_scale) < self.probes.scale:
             snapshots.shrink(lockstep, self.curriculum.lanes["probes"], scale / self.probes.scale)
