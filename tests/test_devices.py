@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tests.cases import Hook, Regressor, fit, loader, mlp, momentum, table, with_step
 from tests.oracles import assert_path, assert_same_curves, own_warnings
 from tests.stand_in_device import DEVICE, stand_in_device, trainer_options
+from tests.test_tracker import squared_error
 from torchsure import SUREEarlyStopping, SUREMonitor, SURETracker
 from torchsure._engine import memory
 
@@ -116,6 +117,25 @@ def test_the_host_waits_for_the_device_at_most_twice_a_step(vectorize):
 
     # No audit falls between these two steps.
     assert waits_in(14) - waits_in(6) <= 2 * 8
+
+
+def test_a_plain_loop_waits_once_more_to_compare_the_weights(vectorize):
+    with stand_in_device() as device:
+        model, rows = mlp().to(DEVICE), [[tensor.to(DEVICE) for tensor in batch] for batch in batches()]
+        sure = SURETracker(
+            model,
+            momentum(model.parameters()),
+            rows,
+            squared_error,
+            noise_std=0.5,
+            num_probes=1,
+            vectorize=vectorize,
+        )
+        waits = []
+        for batch in rows * 7:
+            sure.step(batch)
+            waits.append(device.waits)
+    assert waits[13] - waits[5] <= 3 * 8
 
 
 @pytest.mark.parametrize(

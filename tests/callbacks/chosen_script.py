@@ -1,9 +1,4 @@
-"""A network that soon overfits. As a script, fits it on two processes and writes down what each then finds."""
-
-import json
-import os
-import sys
-from pathlib import Path
+"""A network that soon overfits. ``run`` fits it on two processes, and reports what each then finds."""
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -54,8 +49,3 @@ def run(strategy, ckpt_path=None):
         "logged": stop.history.at(stop.best_epoch)["train_mse"],
         "last": stop.history["train_mse"][-1],
     }
-
-
-if __name__ == "__main__":
-    reports = [run(sys.argv[1]), run(sys.argv[1], "run/last.ckpt")]  # the second has nothing left to do
-    Path(f"rank{os.environ.get('LOCAL_RANK', 0)}.json").write_text(json.dumps(reports))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.callbacks import chosen_script
 from tests.cases import Hook, Regressor, are_perturbed, fit, loader, mlp, same_weights, table, with_step
 from tests.oracles import own_warnings
 from torchsure import SUREEarlyStopping, SUREMonitor
@@ -127,6 +128,8 @@ TROUBLES = {"on_train_epoch_start": True, "on_train_batch_end": True, "in a twin
 
 
 def outcome(case, strategy):
+    if case == "chosen file":  # the second run has nothing left to do
+        return [chosen_script.run(strategy), chosen_script.run(strategy, "run/last.ckpt")]
     if case in TROUBLES:
         return trouble_on_one_rank(case, TROUBLES[case])
     return run(case, strategy) if case in CASES else shuffled_and_resumed()

@@ -1,21 +1,16 @@
 """The chosen weights are what the user finds, in memory and on disk."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
-import lightning as L
 import pytest
 import pytorch_lightning as pl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
-from tests.callbacks import chosen_script
 from tests.callbacks.chosen_script import Overfitter, Y, batches, error_of, file_error
+from tests.callbacks.test_ddp import assert_chosen_file_is_everywhere, launch
 from tests.cases import fit, trainer
 from torchsure import SUREEarlyStopping
 
@@ -159,23 +154,7 @@ def test_a_finished_run_started_again_writes_nothing():
     assert fitter.callback_metrics["sure/smoothed_risk"] == first.best_score
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
-def test_two_processes(strategy):
+def test_two_forked_processes():
     """Forking hands results back as spawning does, without importing torch again for each call."""
-    root = str(Path(__file__).parents[2])
-    search = os.pathsep.join([root, str(Path(L.__file__).parents[1])])
-    environment = os.environ | {"PYTHONPATH": search, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [sys.executable, chosen_script.__file__, strategy], env=environment, check=True, timeout=240
-    )
-    reports = [json.loads(path.read_text()) for path in Path().glob("rank*.json")]
-    assert len(reports) == (2 if strategy == "ddp" else 1)
-    assert all(report == reports[0] for report in reports)
-    straight, resumed = reports[0]
-    assert straight["path"] != resumed["path"]
-    for run in (straight, resumed):
-        assert run["path"] == run["savers_path"]
-        assert run["logged"] == pytest.approx(straight["logged"]) != run["last"]
-        for error in (run["in_memory"], file_error(run["path"])):
-            assert error == pytest.approx(run["logged"], rel=1e-4)
-    assert straight["tested"] == pytest.approx(straight["logged"], rel=1e-4)
+    (parent,) = launch("ddp_fork", "chosen file")
+    assert_chosen_file_is_everywhere([parent["chosen file"]])

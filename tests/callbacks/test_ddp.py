@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.callbacks import ddp_script
+from tests.callbacks.chosen_script import file_error
 from tests.cases import assert_within_error
 from torchsure.history import METRICS
 
@@ -44,8 +45,21 @@ def assert_withdrawn_on_both(first, second):
     assert first["plain"]
 
 
+def assert_chosen_file_is_everywhere(reports):
+    assert all(report == reports[0] for report in reports)
+    straight, resumed = reports[0]
+    assert straight["path"] != resumed["path"]
+    for run in (straight, resumed):
+        assert run["path"] == run["savers_path"]
+        assert run["logged"] == pytest.approx(straight["logged"]) != run["last"]
+        for error in (run["in_memory"], file_error(run["path"])):
+            assert error == pytest.approx(run["logged"], rel=1e-4)
+    assert straight["tested"] == pytest.approx(straight["logged"], rel=1e-4)
+
+
 def test_launched():
-    first, second = launch("ddp", *ddp_script.CASES, *ddp_script.TROUBLES, "shuffled")
+    first, second = launch("ddp", *ddp_script.CASES, *ddp_script.TROUBLES, "shuffled", "chosen file")
+    assert_chosen_file_is_everywhere([first["chosen file"], second["chosen file"]])
     for case in ddp_script.TROUBLES:
         assert_withdrawn_on_both(first[case], second[case])
     assert first["shuffled"]["same"]

@@ -100,7 +100,7 @@ def test_column_and_flat_targets_give_the_same_numbers():
 
 
 def test_both_paths_give_the_same_history():
-    stacked, general = SUREMonitor(vectorize=True), SUREMonitor(vectorize=False)
+    stacked, general = (SUREMonitor(num_probes=2, folds=2, vectorize=way) for way in (True, False))
     for monitor in (stacked, general):
         fit(Regressor(), loader(*table(noise=0.1)), monitor, epochs=25)
     assert (stacked.path, general.path) == ("vectorized", "general")

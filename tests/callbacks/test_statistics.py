@@ -24,7 +24,7 @@ def test_gradient_descent_follows_the_closed_form(vectorize):
 
 
 def test_shuffled_batches_converge_to_the_number_of_coefficients(vectorize):
-    monitor = SUREMonitor(num_probes=32, vectorize=vectorize)
+    monitor = SUREMonitor(num_probes=32, folds=0, every_n_epochs=20, vectorize=vectorize)
     fit(linear(0.06, 40), loader(*table(rows=200, columns=40), batch_size=50), monitor, epochs=20)
     assert_within_error(monitor.history, 41)
 
@@ -32,7 +32,7 @@ def test_shuffled_batches_converge_to_the_number_of_coefficients(vectorize):
 def test_leverages_are_the_diagonal_of_the_hat_matrix():
     x, y = table(rows=60, columns=8)
     x[:5] *= 3
-    monitor = SUREMonitor(0.5, 256)
+    monitor = SUREMonitor(0.5, 256, every_n_epochs=40)
     fit(linear(0.2, 8), loader(x, y, batch_size=60), monitor, epochs=40)
     exact = np.sum(np.linalg.qr(np.column_stack([x, np.ones(60)]))[0] ** 2, axis=1)
     leverages = monitor.leverages

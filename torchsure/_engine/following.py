@@ -56,10 +56,9 @@ class Follower:
             name: slot for name, slot in all_slots(self._learner).items() if name not in twins.slots
         }
         self._unused.clear()
-        if thawed := {
-            name: slot for name, slot in trained_slots(self._learner).items() if name not in twins.slots
-        }:
-            self._adopt({name: (slot, slot.tensor) for name, slot in thawed.items()})
+        trained = trained_slots(self._learner)
+        if thawed := {name: (slot, slot.tensor) for name, slot in trained.items() if name not in twins.slots}:
+            self._adopt(thawed)
 
     def adopt_changed(self, changes: Changes, before: Snapshot) -> bool:
         """Give each twin its own copy, as it was ``before``, of every shared weight among the changes."""
@@ -104,7 +103,8 @@ class Follower:
         names = [
             name for name, tensor in model.items() if tensor.requires_grad or not self._learner.ranks.rank
         ]
-        suspects = (name for name in names if not torch.equal(model[name], reference[name]))
+        equal = _are_equal([(model[name], reference[name]) for name in names])
+        suspects = [name for name, is_equal in zip(names, equal, strict=True) if not is_equal]
         return [
             name for name in suspects if not audit.agree([reference[name]], [model[name].detach()], limit)
         ]
@@ -130,11 +130,8 @@ class Follower:
             self._check_is_setting(derived[key], key[1] or twins.state.names.get(key[0]))
         for name in moved:
             stack, tensor = twins.tensors[name], twins.slots[name].tensor
-            if (
-                isinstance(tensor, nn.Parameter)
-                or stack.shape[1:] != tensor.shape
-                or (stack != stack[0]).any()
-            ):
+            is_shared_buffer = not isinstance(tensor, nn.Parameter) and (stack == stack[0]).all()
+            if not is_shared_buffer or stack.shape[1:] != tensor.shape:
                 raise changed_outside_step(repr(name))
             self._check_is_setting([tensor], name)
             stack.copy_(tensor.expand_as(stack))
@@ -192,11 +189,9 @@ class Follower:
         with twins.state.thoroughly(), twins.backstage():
             for call in self.pending:
                 for number, lane in enumerate(twins.lanes):
-                    batch, held, _ = (
-                        curriculum.lesson(call.step, number)
-                        if call.step
-                        else (None, curriculum.held(number), None)
-                    )
+                    batch, held = None, curriculum.held(number)
+                    if call.step is not None:
+                        batch, held, _ = curriculum.lesson(call.step, number)
                     twins.enter(lane, twins.of_lane(number), call.moment, call.state, held)
                     call.random.restore()
                     watch = TargetWatch(curriculum, twins, call.name, enabled=watches and number == 1)
@@ -213,14 +208,22 @@ class Follower:
                     twins.leave(number)
 
 
+def _are_equal(pairs: list[tuple[Tensor, Tensor]]) -> list[bool]:
+    """Off the CPU, the host waits for the device once, and not for each pair."""
+    if all(a.is_cpu for a, _ in pairs) or any(a.shape != b.shape for a, b in pairs):
+        return [torch.equal(a, b) for a, b in pairs]
+    return torch.stack([(a == b).all() for a, b in pairs]).tolist()
+
+
 def _tensors_of(key: Any, value: Any) -> list[Tensor]:
-    """The floating-point tensors that a change brings in."""
+    """The tensors that a change brings in."""
     if isinstance(key[0], HeldTensor):
         return [key[0].holder]
     if value is MISSING or not isinstance(key[0], Namespace):
         return []
-    members = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-    )
-    tensors = [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else members
+    tensors = [value]
+    if isinstance(value, nn.Module):
+        tensors = [*value.parameters(), *value.buffers()]
+    elif isinstance(value, dict | list | tuple):
+        tensors = list(value.values() if isinstance(value, dict) else value)
     return [tensor for tensor in tensors if isinstance(tensor, Tensor)]

@@ -79,7 +79,11 @@ class Twins:
 
     @torch.no_grad()
     def set_control(self, model: dict[str, Tensor]) -> None:
-        torch._foreach_copy_(list(self.of_lane(0).values()), [model[name] for name in self.tensors])
+        if hasattr(torch, "_foreach_copy_"):  # private, but one call for all
+            torch._foreach_copy_(list(self.of_lane(0).values()), [model[name] for name in self.tensors])
+        else:
+            for name, stack in self.tensors.items():
+                stack[0].copy_(model[name])
 
     @property
     def present(self) -> Snapshot:
