@@ -21,3 +21,14 @@ def test_numpys_stream_is_put_back_with_its_spare_normal(earlier_normals, draw):
         draw()
         assert state.others_have_moved()
     assert np.random.randn(3).tolist() == expected[earlier_normals:].tolist()
+
+
+def test_a_spare_normal_draw_that_was_put_back_is_not_lost_later():
+    cpu = torch.device("cpu")
+    np.random.seed(0)
+    np.random.randn()
+    with streams_kept(cpu):
+        spare = np.random.randn()
+    with streams_kept(cpu):
+        np.random.rand()
+    assert np.random.randn() == spare

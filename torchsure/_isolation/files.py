@@ -68,7 +68,7 @@ def files_kept() -> Iterator[None]:
 
     real_io_open = io.open
     try:
-        builtins.open = io.open = noting_open  # type: ignore[assignment]
+        builtins.open = io.open = noting_open
         torch.save = noting_save
         yield
     finally:

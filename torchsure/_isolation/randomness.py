@@ -39,13 +39,18 @@ class _NumpyStream:
         self._state: Any = None
 
     def state(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         is_twister = type(generator) is np.random.MT19937
         memory = ctypes.string_at(generator.ctypes.state_address, self._BYTES) if is_twister else None
         # A spare normal draw is handed out without moving the generator.
         if memory is None or memory != self._memory or self._state["has_gauss"]:
             self._memory, self._state = memory, np.random.get_state(legacy=False)
         return self._state
+
+    def restore(self, state: Any) -> None:
+        if self.state() is not state:
+            np.random.set_state(state)
+            self._memory = None  # the same words may now come with a spare draw
 
 
 _numpy_stream = _NumpyStream()
@@ -60,8 +65,7 @@ class RandomState(TorchState):
 
     def restore(self) -> None:
         random.setstate(self._python)
-        if _numpy_stream.state() is not self._numpy:
-            np.random.set_state(self._numpy)
+        _numpy_stream.restore(self._numpy)
         self.restore_torch()
 
     def others_have_moved(self) -> bool:
