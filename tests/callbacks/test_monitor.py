@@ -100,7 +100,7 @@ def test_column_and_flat_targets_give_the_same_numbers():
 
 
 def test_both_paths_give_the_same_history():
-    stacked, general = SUREMonitor(vectorize=True), SUREMonitor(vectorize=False)
+    stacked, general = (SUREMonitor(num_probes=2, folds=2, vectorize=way) for way in (True, False))
     for monitor in (stacked, general):
         fit(Regressor(), loader(*table(noise=0.1)), monitor, epochs=25)
     assert (stacked.path, general.path) == ("vectorized", "general")
@@ -188,6 +188,11 @@ def test_with_no_twin_left_training_goes_on_and_no_risk_is_shown(vectorize):
         {"seed": -1},
         {"every_n_epochs": 0},
         {"every_n_steps": 0},
+        {"every_n_steps": 5, "every_n_epochs": 2},
+        {"noise_gain": -1},
+        {"noise_correlation": 1.0},
+        {"noise_correlation": [[1.0], [0.5, 0.2]]},
+        {"folds": 0, "groups": 2},
         {"folds": 1},
         {"folds": -2},
         {"folds": 2.5},

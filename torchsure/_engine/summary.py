@@ -63,13 +63,9 @@ def what_is_read(experiment: Experiment) -> str:
     survey = experiment.survey
     predictor, paths = survey.predictor, survey.layout.targets
     names = " and ".join(trees.name(path) for path in paths)
-    where = (
-        f"the tensor {names}"
-        if is_held(paths[0])
-        else f"the batch's field {names}"
-        if paths[0]
-        else "the batch"
-    )
+    where = f"the batch's field {names}" if paths[0] else "the batch"
+    if is_held(paths[0]):
+        where = f"the tensor {names}"
     name, lines, _ = predictor.objective.comparisons[0].site
     place = f" in {lines[0][0].co_name}, line {lines[0][1]}" if lines else ""
     prediction = f"what {name} compares with it{place}"
@@ -131,7 +127,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
         estimate = f"an estimated {reading['new_risk']:.4g} ± {reading['new_risk_stderr']:.2g} on new {whose}"
         on_new_rows = f"By {experiment.folds.num_twins} folds, its error is {estimate}."
         if experiment.scores_own_loss:
-            on_new_rows = f"Your own loss was followed: it is {reading['train_loss']:.4g} for a training row, and {estimate}."
+            training = f"{reading['train_loss']:.4g} for a training row"
+            on_new_rows = f"Your own loss was followed: it is {training}, and {estimate}."
     if experiment.probes is None:
         return [on_new_rows, "df and SURE have no meaning for this loss, and are left out."]
     if math.isnan(reading["df"]):
@@ -140,7 +137,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
             on_new_rows,
         ]
     error = "" if math.isnan(reading["df_stderr"]) else f" ± {reading['df_stderr']:.1f}"
-    spent = f"The network has spent {reading['df']:.1f}{error} degrees of freedom on {experiment.census.size:,} target values."
+    values = f"{experiment.census.size:,} target values"
+    spent = f"The network has spent {reading['df']:.1f}{error} degrees of freedom on {values}."
     if math.isnan(reading["risk"]):
         return [
             spent,
@@ -151,7 +149,8 @@ def _describe(reading: Mapping[str, float], experiment: Experiment) -> list[str 
     source = "estimated" if settings.noise_std is None and settings.fields.error_bars is None else "the given"
     risk = (
         f"Its mean squared error is {reading['train_mse']:.4g} on them, and an estimated {reading['risk']:.4g} on "
-        f"fresh targets at the same inputs (SURE), with noise of {source} standard deviation {reading['noise_std']:.3g}."
+        f"fresh targets at the same inputs (SURE), with noise of {source} standard deviation "
+        f"{reading['noise_std']:.3g}."
     )
     return [spent, risk, on_new_rows]
 
@@ -163,8 +162,8 @@ def _assumptions(experiment: Experiment) -> list[str | None]:
         by_output = "held_out.risk has the error on new rows for each output."
     return [
         by_output,
-        repeats and f"The data hold {repeats.kind}, and each measurement counts once.",
-        probes and probes.noise.description,
+        None if repeats is None else f"The data hold {repeats.kind}, and each measurement counts once.",
+        None if probes is None else probes.noise.description,
         "The readings are of the averaged weights." if experiment.lockstep.averages.tensors else None,
         "The weights fitted these targets from the start. If they were trained on them, df and the estimated "
         "errors are too low."

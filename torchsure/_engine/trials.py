@@ -13,8 +13,9 @@ from torchsure._data.layout import HELD
 from torchsure._data.trees import Leaves
 from torchsure._engine.learner import Moment
 from torchsure._engine.twins import Twins
-from torchsure._isolation.places import Generator, HeldTensor
+from torchsure._isolation.places import Generator
 from torchsure._isolation.randomness import RandomState, seeded
+from torchsure._isolation.tensors import HeldTensor
 from torchsure._step.predictor import Mode
 from torchsure._step.trace import Trace
 
@@ -38,7 +39,7 @@ class Trials:
         self._generators = [(place, was) for place, was in snapshot.items() if isinstance(place, Generator)]
         for place in snapshot:
             tensor = place.holder
-            if not isinstance(place, HeldTensor) or isinstance(tensor, nn.Parameter):
+            if type(place) is not HeldTensor or isinstance(tensor, nn.Parameter):
                 continue
             if tensor.numel() > 1 and id(tensor) not in known:
                 self.held[HELD, names.get(place, ""), f"_{len(self.held)}"] = tensor

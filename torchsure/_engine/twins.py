@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torchsure._engine.learner import Learner, Moment
 from torchsure._engine.weights import Slot, trained_slots
 from torchsure._isolation import state as states
+from torchsure._isolation.files import files_kept
 from torchsure._isolation.randomness import streams_kept
 from torchsure._isolation.signals import signals_deferred
 from torchsure._isolation.state import Changes, PythonState, Snapshot
@@ -78,7 +79,11 @@ class Twins:
 
     @torch.no_grad()
     def set_control(self, model: dict[str, Tensor]) -> None:
-        torch._foreach_copy_(list(self.of_lane(0).values()), [model[name] for name in self.tensors])
+        if hasattr(torch, "_foreach_copy_"):  # private, but one call for all
+            torch._foreach_copy_(list(self.of_lane(0).values()), [model[name] for name in self.tensors])
+        else:
+            for name, stack in self.tensors.items():
+                stack[0].copy_(model[name])
 
     @property
     def present(self) -> Snapshot:
@@ -92,7 +97,7 @@ class Twins:
         if self._present is not None:
             yield
             return
-        with signals_deferred(), streams_kept(self.device), redirect_stdout(io.StringIO()):
+        with signals_deferred(), streams_kept(self.device), files_kept(), redirect_stdout(io.StringIO()):
             optimizers = self.learner.optimizers
             own_states = [dict(optimizer.state) for optimizer in optimizers]
             self._parameters = [(p, p.requires_grad, p.grad) for p in self._all_parameters()]
@@ -118,7 +123,7 @@ class Twins:
     ) -> None:
         """Turn the model into this lane, with the Python state of ``snapshot``, or else of the present."""
         self._swap_back()
-        self._scene = self._scene_of(snapshot)
+        self._scene = self.state.for_twins(self._scene_of(snapshot))
         states.restore(self._scene)
         states.apply(lane.assigned)
         for parameter, requires_grad, _ in self._parameters:

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from torchsure._data.loading import TrainingSet
 from torchsure._engine.learner import Average, Clipping, Moment
+from torchsure._engine.weights import optimized
+from torchsure._isolation.code import mentions
 from torchsure._lightning import earlier, outsiders
 from torchsure._lightning.averaging import Averager
 from torchsure._lightning.packages import is_lightning, overrides, package_of
@@ -24,13 +26,11 @@ _STEP_HOOKS = (
     "optimizer_zero_grad",
     "on_before_backward",
     "backward",
-)
-_STEP_HOOKS += (
     "on_after_backward",
     "on_before_optimizer_step",
     "configure_gradient_clipping",
     "optimizer_step",
-)  # type: ignore[assignment]
+)
 
 
 class LightningLearner:
@@ -70,7 +70,11 @@ class LightningLearner:
         # Lightning steps the schedulers itself, unless the module does.
         schedulers = [] if self.module.automatic_optimization else self._trainer.lr_scheduler_configs
         others = [*self.optimizers, getattr(self._trainer.precision_plugin, "scaler", None)]
-        return {"": self.module, "trainer": (*others, *(config.scheduler for config in schedulers))}
+        roots = {"": self.module, "trainer": (*others, *(config.scheduler for config in schedulers))}
+        # A data module may hold much, and watching it takes time at every step.
+        if self._trainer.datamodule is not None and mentions(type(self.module), "datamodule"):
+            roots["datamodule"] = vars(self._trainer.datamodule)
+        return roots
 
     def training_set(self) -> TrainingSet:
         trainer, loader = self._trainer, self._trainer.train_dataloader
@@ -161,7 +165,7 @@ class LightningLearner:
         return outsiders.run_within_steps(self._trainer)
 
     def average(self) -> Average | None:
-        return self._averager and self._averager.average()
+        return None if self._averager is None else self._averager.average()
 
     def earlier_state(self, is_wanted: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
         return next(filter(is_wanted, earlier.states_on_disk(self._trainer)), None)
@@ -178,13 +182,7 @@ class LightningLearner:
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
     def _average_gradients(self, _loss: Tensor) -> None:
-        trained = [
-            p
-            for own in self.optimizers
-            for group in own.param_groups
-            for p in group["params"]
-            if p.requires_grad
-        ]
+        trained = [parameter for parameter in optimized(self) if parameter.requires_grad]
         sparse = [p.grad is not None and p.grad.is_sparse for p in trained]
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in trained]
         # A parameter that no rank used keeps no gradient, so that the optimiser skips it.
@@ -193,7 +191,8 @@ class LightningLearner:
         for parameter, gradient, share, was_sparse in zip(
             trained, gradients, used.tolist(), sparse, strict=True
         ):
-            parameter.grad = None if not share else gradient.to_sparse(1) if was_sparse else gradient
+            gradient = gradient.to_sparse(1) if was_sparse else gradient
+            parameter.grad = gradient if share else None
 
 
 def _loss_in(output: Any) -> Tensor | None:
