@@ -138,30 +138,6 @@ def test_files_hold_only_the_models_lines():
     assert Path("log.txt").read_text().split() == Path("log.csv").read_text().split() == list("012345")
 
 
-def test_files_that_a_step_or_a_hook_opens_are_the_models():
-    def step(self, x, y):
-        loss = F.mse_loss(self(x), y)
-        with open("losses.txt", "a") as file:
-            print(loss.item(), file=file)
-        np.save("latest.npy", self(x).detach().cpu().numpy())
-        Path(f"{loss.item()}.txt").write_text("")
-        return loss
-
-    def clamp_and_save(self):
-        self.network[0].weight.data.clamp_(-0.2, 0.2)
-        torch.save(self.network[0].weight.tolist(), "weights.pt")
-
-    def files_after(*callbacks):
-        fit(with_step(step, on_train_epoch_end=clamp_and_save)(), loader(), *callbacks, accelerator="cpu")
-        files = {path: path.read_bytes() for path in Path().iterdir()}
-        files[Path("weights.pt")] = torch.load("weights.pt")
-        for path in files:
-            path.unlink()
-        return files
-
-    assert files_after(SUREMonitor(0.5, 2)) == files_after()
-
-
 def test_an_iterator_in_the_data_set_is_refused():
     class Jittered(torch.utils.data.TensorDataset):
         def __getitem__(self, index):

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from torchsure._data.alignment import Alignment, Array
 from torchsure._data.layout import Rows, to_numpy
 from torchsure._engine import coverage
 from torchsure._engine.trials import Trials
+from torchsure._step import calls
 from torchsure._step.aligning import align
 from torchsure._step.capturing import StepChanged
-from torchsure._step.meetings import find_meetings
+from torchsure._step.meetings import find_meetings, is_layer
 from torchsure._step.objective import Objective, comparing_sites, objective_of
 from torchsure._step.predictor import Predictor
 from torchsure._step.trace import Trace
@@ -22,6 +24,14 @@ class Aligner:
         self._trials = trials
         self.own_units: bool | None = None
         """Whether errors are reported in the loss's units. The first batch decides that for all."""
+        self._plain: Predictor | None = None
+
+    def align_unless_plain(self, predictor: Predictor, rows: Rows) -> Alignment:
+        """Spares a pass through the network where the step is sure to treat every batch as it did the last."""
+        values = to_numpy(rows.targets)
+        if predictor == self._plain and rows.observed is None and np.isfinite(values).all():
+            return Alignment(np.ones(values.shape, dtype=bool), values, values.ravel(), -1.0)
+        return self.align(predictor, rows)
 
     def align(self, predictor: Predictor, rows: Rows) -> Alignment:
         """Call it backstage."""
@@ -45,6 +55,7 @@ class Aligner:
         if predictor.call is not None:
             self.own_units = False
             alignment = _of_call(alignment, rows, values)
+        self._plain = predictor if _is_plain(trace, predictor, rows, alignment) else None
         self._trials.twins.rest()
         return alignment
 
@@ -59,6 +70,26 @@ class Aligner:
         if predictor.call is not None:
             return replace(alignment, observed=observed)
         return align(self._trace(predictor, rows), predictor.objective, rows, self.own_units, observed)[0]
+
+
+def _is_plain(trace: Trace, predictor: Predictor, rows: Rows, alignment: Alignment) -> bool:
+    """Whether the loss is a stock one of the last layer's output and the targets, and nothing else of the batch."""
+    objective, leaves = predictor.objective, rows.leaves.values()
+    is_fixed = not (
+        predictor.draws or predictor.call or trace.looks_at_data or rows.layout.held or rows.objective
+    )
+    in_order = alignment.position is None and alignment.gain is None and np.all(alignment.factor == -1)
+    if not (is_fixed and in_order and alignment.observed.all() and all(map(torch.is_tensor, leaves))):
+        return False
+    ops = [op for op in trace.ops if op.site == objective.comparisons[0].site]
+    if len(objective.comparisons) > 1 or objective.terms or not ops or trace.loss not in ops[0].outputs:
+        return False
+    for node in ops[0].inputs:
+        while node.op is not None and node.op.name in calls.RESHAPES:
+            node = node.parents[0]
+        if node.op is not None and not is_layer(node.op):
+            return False
+    return True
 
 
 def _own_objective(trace: Trace, usual: Objective, rows: Rows) -> Objective | None:

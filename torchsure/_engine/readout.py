@@ -159,11 +159,10 @@ class Readout:
         def predict(batch: Any) -> tuple[Tensor, list[Tensor]]:
             predictor = survey.predictor
             slot = None if predictor.averaged is None else self._twins.slots.get(predictor.averaged[1])
+            average = None if slot is None else slot.tensor.clone()
             predictor.mode.set(module)
             with self._learner.forward_context():
-                return predictor.outputs(
-                    survey.trials.step, module, batch, rows, slot and slot.tensor.clone()
-                )
+                return predictor.outputs(survey.trials.step, module, batch, rows, average)
 
         return predict
 

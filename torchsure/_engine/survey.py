@@ -89,7 +89,7 @@ class Survey:
             source = Source(
                 self.data,
                 self.layout,
-                self.align,
+                lambda rows: self._aligner.align_unless_plain(self.predictor, rows),
                 self.predictor.objective.inputs,
                 merge=self._merge_factor(),
                 limit=1 if self.ignores_batch else None,

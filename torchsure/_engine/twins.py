@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torchsure._engine.learner import Learner, Moment
 from torchsure._engine.weights import Slot, trained_slots
 from torchsure._isolation import state as states
-from torchsure._isolation.files import files_kept
 from torchsure._isolation.randomness import streams_kept
 from torchsure._isolation.signals import signals_deferred
 from torchsure._isolation.state import Changes, PythonState, Snapshot
@@ -97,7 +96,7 @@ class Twins:
         if self._present is not None:
             yield
             return
-        with signals_deferred(), streams_kept(self.device), files_kept(), redirect_stdout(io.StringIO()):
+        with signals_deferred(), streams_kept(self.device), redirect_stdout(io.StringIO()):
             optimizers = self.learner.optimizers
             own_states = [dict(optimizer.state) for optimizer in optimizers]
             self._parameters = [(p, p.requires_grad, p.grad) for p in self._all_parameters()]

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from torchsure._data.census import Census
 
@@ -70,7 +70,7 @@ def find_cases(census: Census, input_shapes: list[tuple[int, ...]]) -> Cases:
     return Cases(1, _numbered(label[roll.find(roll.keys)], observed), in_time, census.picture is None)
 
 
-def _numbered(labels: NDArray[np.int64], observed: NDArray[np.bool_]) -> NDArray[np.int64]:
-    numbers = np.full(len(labels), -1)
+def _numbered(labels: NDArray[np.int64], observed: ArrayLike) -> NDArray[np.int64]:
+    numbers, observed = np.full(len(labels), -1), np.asarray(observed)
     numbers[observed] = np.unique(labels[observed], return_inverse=True)[1]
     return numbers

@@ -54,7 +54,8 @@ class Folds:
         cells += np.tile(self.census.outputs.of(chunk.rows.shapes), len(chunk.rows))
 
         def by_case(values: Array) -> Array:
-            return np.bincount(cells, values.ravel(), count * outputs).reshape(count, outputs)[own]
+            totals = np.bincount(cells, values.ravel(), count * outputs).astype(np.float64, copy=False)
+            return totals.reshape(count, outputs)[own]
 
         weights = chunk.weights
         if alignment.loss_position is not None:
@@ -109,8 +110,11 @@ class Folds:
         )
         index = self.census.roll.indices[used] if self.cases.per_row == 1 else used
         order = np.argsort(index, kind="stable")
-        rows = (column[used][order] for column in (self.fold, tally["targets"], tally["predictions"]))
-        return Reading(metrics, {"held_out": HeldOut(index[order], *rows, risks, stderrs)})
+        rows = used[order]
+        held_out = HeldOut(
+            index[order], self.fold[rows], tally["targets"][rows], tally["predictions"][rows], risks, stderrs
+        )
+        return Reading(metrics, {"held_out": held_out})
 
     def forget(self) -> None:
         """Start the optimism's trend afresh, because it is now of another loss."""

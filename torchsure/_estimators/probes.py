@@ -67,7 +67,11 @@ class Probes:
         """How far each probe moves each target, as ``(probes, rows, width)`` in the data set's order."""
         chunks = list(self.census.chunks())
         moves = torch.cat(
-            [(self.tasks(c.rows).targets - c.rows.targets)[:, c.places >= 0] for c in chunks], dim=1
+            [
+                (self.tasks(c.rows).targets - c.rows.targets)[:, torch.from_numpy(c.places >= 0)]
+                for c in chunks
+            ],
+            dim=1,
         )
         return moves.cpu()[:, np.argsort(self.census.roll.indices, kind="stable")]
 

@@ -232,5 +232,3 @@ class Generator(Place):
             self.holder.setstate(contents)
         else:
             self.holder.set_state(contents)
-
-

@@ -13,6 +13,18 @@ from torchsure._data.trees import Path
 from torchsure._step import calls
 from torchsure._step.calls import Site, Sites
 
+_TO_PYTHON = {
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__array__",
+    "item",
+    "tolist",
+    "numpy",
+    "equal",
+}
+
 
 @dataclass(eq=False)
 class Node:
@@ -63,6 +75,8 @@ class Trace(TorchFunctionMode):
         self.loss: Node | None = None
         self.differentiates = False
         """Whether the step takes gradients of its own, as for forces or a differential equation."""
+        self.looks_at_data = False
+        """Whether Python gets hold of a value from the batch, and so may treat other batches otherwise."""
         self.left_torch: set[Path] = set()
         self._sites = Sites()
         self._nodes = {id(w): Node(w, from_weights=True, trained=True) for w in weights if w.requires_grad}
@@ -111,6 +125,8 @@ class Trace(TorchFunctionMode):
             return None
         if name in ("numpy", "array", "tolist"):
             self.left_torch.update(inputs[0].fields)
+        if getattr(func, "__name__", "") in _TO_PYTHON:
+            self.looks_at_data |= not inputs[0].from_weights and bool(inputs[0].fields or inputs[0].selectors)
         self.differentiates |= func is torch.autograd.grad
         if in_place := calls.is_in_place(func) and bool(inputs):
             inputs[0].value = tensors[0].as_subclass(Tensor).detach().clone()
@@ -171,9 +187,8 @@ def _fields_of(nodes: list[Node]) -> tuple[Path, ...]:
 
 
 def _memory(tensor: Tensor) -> Any:
-    with torch._C.DisableTorchFunction():
-        dense = tensor.layout == torch.strided and not tensor.is_nested
-        return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)
+    dense = tensor.layout == torch.strided and not tensor.is_nested
+    return (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if dense else id(tensor)
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
