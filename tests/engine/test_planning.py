@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cases import Regressor, fit, loader, mlp, table
-from tests.oracles import assert_df_matches_refit
+from tests.cases import Regressor, fit, loader, mlp, table, with_step
+from tests.oracles import assert_df_matches_refit, refused
 from torchsure import SUREMonitor
 
 
@@ -61,3 +61,19 @@ def test_batches_that_all_differ_in_size_stay_stacked():
         return loader(x, y, batch_size=1, shuffle=False, batch_sampler=order)
 
     assert_df_matches_refit(Regressor, True, batches=batches, stacks=True)
+
+
+def test_no_folds_where_a_held_out_rows_other_targets_would_train_its_twin():
+    def step(self, x, first, second):
+        return (self(x)[:, 0] - first).square().mean() + (self(x)[:, 1] - second).square().mean()
+
+    def make():
+        return with_step(step)(lambda: mlp(outputs=2))
+
+    batches = loader(*table(), table(seed=1)[1])
+    one, both = SUREMonitor(target=1), SUREMonitor(target=[1, 2], folds=3)
+    refused("also trains on 2", make(), batches, target=1, folds=3)
+    for monitor in (one, both):
+        fit(make(), batches, monitor)
+    assert one.held_out is None
+    assert both.held_out.predictions.shape == (48, 2)

@@ -67,6 +67,8 @@ class Layout:
         self.axis = 0
         """The targets' axis along which the rows lie."""
         self.perturbs_integers = False
+        self.other_targets: list[Path] = []
+        """Fields that the loss also compares with the network, but which the user did not name."""
         self.is_picked_by_batch = False
         """Whether each batch selects some of the held targets."""
         self.mixture: Mixture | None = None

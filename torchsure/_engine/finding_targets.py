@@ -71,7 +71,12 @@ def _find_layout(trials: Trials, trace: Trace, batch: Any, fields: Fields, is_on
             )
     held = {path: trials.held[path] for path in targets if is_held(path)}
     one_row = not _has_rows(trace, targets[0], meetings[0]) if held else is_one_sample
-    return Layout(fields, batch, targets, held, one_row)
+    layout = Layout(fields, batch, targets, held, one_row)
+    if given:
+        layout.other_targets = [
+            p for p in targets_among(trace, *find_meetings(trace, [])) if p not in targets
+        ]
+    return layout
 
 
 def _has_rows(trace: Trace, target: Path, meeting: Meeting) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from torchsure._data import trees
 from torchsure._engine.learner import Learner
 from torchsure._engine.stacked import optimizer as stacked_optimizer
 from torchsure._engine.survey import Survey
@@ -69,6 +70,11 @@ def _why_no_folds(survey: Survey, cases: Cases, count: int) -> str | None:
         return (
             "The network takes the targets as an input, so holding one out of the loss does not hide it. Pass "
             "folds=0, with a squared, L1 or Huber loss."
+        )
+    if others := survey.layout.other_targets:
+        return (
+            f"The loss also trains on {trees.name(others[0])}, which a held-out row would give away. Add it to "
+            "target=, or pass folds=0."
         )
     if cases.num_clusters < count:
         return (
