@@ -221,3 +221,18 @@ def test_the_dataframe_and_the_parity_plot():
     (points,) = [np.asarray(part) for part in drawn if len(part) == 60]
     pairs = np.column_stack([held_out.targets, held_out.predictions])
     assert np.allclose(points, pairs) or np.allclose(points, pairs[:, ::-1])
+
+
+def test_both_parts_of_a_complex_value_are_held_out_together(vectorize):
+    """Each value has a weight of its own, so a twin learns nothing of one that it holds out."""
+
+    class Spectrum(Regressor):
+        def training_step(self, batch, batch_idx):
+            return (torch.view_as_complex(self.network.weight) - batch[0][0]).abs().square().sum()
+
+    measured = torch.complex(*table(rows=2, columns=30)[0])
+    module = Spectrum(lambda: nn.Linear(2, 30), lambda parameters: torch.optim.SGD(parameters, lr=0.2))
+    nn.init.zeros_(module.network.weight)
+    monitor = SUREMonitor(0.5, 1, folds=3, vectorize=vectorize)
+    fit(module, loader(measured[None]), monitor)
+    assert monitor.held_out.predictions == pytest.approx(np.zeros((30, 2)), abs=1e-6)

@@ -3,7 +3,6 @@
 What is held out is a *case*: a row or, where the whole training set is one sample, a part of that sample.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +48,8 @@ def find_cases(census: Census, input_shapes: list[tuple[int, ...]]) -> Cases:
         length = next((size for size in table.shapes[0] if size > 1), 1)
         leading = [next((size for size in shape if size > 1), 1) for shape in input_shapes]
         is_table = length in leading and len(table.shapes) == 1 and table.values.size <= 8 * length
-        per_row = length if is_table else math.prod(table.values.shape)
+        # The two parts of a complex value are held out together.
+        per_row = length if is_table else table.values.size // (2 if census.source.is_complex else 1)
         observed = table.observed.reshape(per_row, -1).any(axis=1)
         return Cases(
             per_row, _numbered(np.arange(per_row), observed), False, is_table and census.picture is None
