@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests.cases import Regressor, adam, fit, loader, mlp, momentum, same_weights, table
 from tests.estimators.cases import fold_refits, in_row_order, optimism
-from tests.oracles import assert_df_matches_refit
+from tests.oracles import assert_df_matches_refit, assert_path
 from torchsure import SUREEarlyStopping, SUREMonitor
 
 X, Y = table(rows=60, columns=30)
@@ -81,6 +81,7 @@ def test_the_first_reading_is_that_of_real_refits(name, vectorize):
     )
     assert expected > 0.005
     assert reading["train_loss"] == pytest.approx(loss(module(X), y).item(), rel=1e-4)
+    assert_path(monitor, vectorize)
     assert reading["new_risk"] - reading["train_loss"] == pytest.approx(expected, rel=0.01)
     if has_df:
         location = module.network(X)[:, 0]

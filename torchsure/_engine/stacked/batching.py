@@ -2,12 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.func import vmap
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
@@ -36,6 +39,28 @@ class _Unknown(float):
 _UNKNOWN = _Unknown("nan")
 
 
+def _gaussian_nll(
+    mean: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """Torch's own checks that no variance is negative, and ``vmap`` cannot branch on that."""
+    var = var if isinstance(var, Tensor) else torch.full_like(mean, var)
+    var = var[..., None] if var.ndim < mean.ndim else var
+    var = var + (var.clamp(min=eps) - var).detach()
+    loss = (var.log() + (mean - target) ** 2 / var + full * math.log(2 * math.pi)) / 2
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
+@contextmanager
+def _distributions_unchecked() -> Iterator[None]:
+    """Their checks branch too. The model's own step has made them."""
+    checks = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(checks)
+
+
 class _Substitute(TorchFunctionMode):
     """Gives every call the lanes' batched tensors in place of the model's, however the code came by those."""
 
@@ -52,7 +77,7 @@ class _Substitute(TorchFunctionMode):
             own = own | {key: stack[0] for key, stack in stacks.items()}
             self.shared_statistics += stacks.values()
         args, kwargs = calls.map_tensors((args, kwargs or {}), lambda tensor: own.get(id(tensor), tensor))
-        return func(*args, **kwargs)
+        return (_gaussian_nll if func is F.gaussian_nll_loss else func)(*args, **kwargs)
 
     def _alike_statistics(self, args: Any, kwargs: Any) -> dict[int, Tensor]:
         """A frozen backbone's batch norm sees the same in every lane, and so need be computed only once."""
@@ -88,7 +113,12 @@ def over_lanes(
         return result
 
     # vmap would run a fused attention kernel once for each lane.
-    with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        sdpa_kernel(SDPBackend.MATH),
+        _distributions_unchecked(),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", "There is a performance drop")
         results = vmap(one_lane, randomness="same")(stacks, per_lane)
     for stack in followers:
