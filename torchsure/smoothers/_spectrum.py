@@ -144,11 +144,14 @@ def _wide_slopes(tall: Array, vectors: Array, eigenvalues: Array, coordinates: A
 
 
 def _from_svd(design: Array, noise: Array) -> tuple[Array, Array, ToSlopes]:
+    nothing = design[:, :0], np.zeros(0), np.zeros((len(noise), 0)).dot
+    if not design.size:  # one row and an intercept; older SciPy's QR refuses an empty matrix
+        return nothing
     # The rank is read with each column in units of its own rounding. QR keeps short columns accurate.
     left, scaled, pivots = linalg.qr(design / np.where(noise > 0, noise, 1), mode="economic", pivoting=True)
     rank = int((np.linalg.svd(scaled, compute_uv=False) > 1).sum())
     if rank == 0:
-        return left[:, :0], np.zeros(0), np.zeros((len(noise), 0)).dot
+        return nothing
     # Back in the user's units. Pivoted QR, largest columns first, keeps small singular values accurate.
     core = scaled[:rank, np.argsort(pivots)] * noise
     turn, triangle, order = linalg.qr(core, mode="economic", pivoting=True)
