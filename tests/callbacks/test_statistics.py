@@ -24,7 +24,7 @@ def test_gradient_descent_follows_the_closed_form(vectorize):
 
 
 def test_shuffled_batches_converge_to_the_number_of_coefficients(vectorize):
-    monitor = SUREMonitor(num_probes=32, folds=0, every_n_epochs=20, vectorize=vectorize)
+    monitor = SUREMonitor(num_probes=128, folds=0, every_n_epochs=20, vectorize=vectorize)
     fit(linear(0.06, 40), loader(*table(rows=200, columns=40), batch_size=50), monitor, epochs=20)
     assert_within_error(monitor.history, 41)
 

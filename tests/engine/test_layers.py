@@ -165,7 +165,8 @@ def test_sparse_buffer():
 
 def test_adam_with_a_bias_that_batch_norm_cancels(vectorize):
     # That bias's gradient is pure rounding, which Adam turns into full steps that no check may trip on.
-    monitor = assert_df_matches_refit(lambda: Regressor(lambda: mlp(nn.BatchNorm1d(16))), vectorize, rel=0.3)
+    rel = 0.3 if vectorize else 0.1  # stacked twins round differently from a refit
+    monitor = assert_df_matches_refit(lambda: Regressor(lambda: mlp(nn.BatchNorm1d(16))), vectorize, rel=rel)
     assert monitor.path == ("vectorized" if vectorize else "general")
 
 
